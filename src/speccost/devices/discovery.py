@@ -1,0 +1,2 @@
+def visible_gpus():
+    import shutil; return shutil.which('nvidia-smi')

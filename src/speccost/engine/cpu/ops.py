@@ -1,0 +1,103 @@
+"""`Ops` on the CPU. Weights stay in their own type; all arithmetic is float32."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import numba
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from speccost.engine.cpu import kernels
+from speccost.engine.cpu.tile import PANEL, STORAGE
+from speccost.engine.ops import Array, Cache, HeadWeights, Matrix, Span
+from speccost.engine.shape import Shape
+
+CACHE_LINE = 64
+RANDOM_POOL = 1_000_003  # a prime, so that tiled rows do not repeat
+
+
+class CpuOps:
+    activation: DTypeLike = np.float32
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.threads = numba.get_num_threads()
+        self._marks: dict[int, float] = {}
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        raw = np.zeros(size + CACHE_LINE, np.uint8)
+        start = -raw.ctypes.data % CACHE_LINE
+        return raw[start : start + size].view(dtype).reshape(shape)
+
+    def upload(self, host: NDArray[Any]) -> Array:
+        return host.copy()
+
+    download = upload
+
+    def copy(self, source: Array, out: Array) -> None:
+        out[...] = source
+
+    def matrix(self, host: NDArray[Any]) -> Matrix:
+        stored = host.astype(self.dtype, copy=False).view(STORAGE[self.dtype])
+        panels = self.zeros((-(-len(host) // PANEL), host.shape[1], PANEL), stored.dtype)
+        kernels.pack(stored, panels)
+        return panels
+
+    def random_matrix(self, rows: int, columns: int, scale: float, seed: int) -> Matrix:
+        pool = np.random.default_rng(seed).standard_normal(min(rows * columns, RANDOM_POOL), np.float32)
+        return self.matrix(np.resize((pool * scale).astype(self.dtype), (rows, columns)))
+
+    def cache(self, shape: Shape, width: int, capacity: int) -> Cache:
+        size = shape.head_dim
+        return Cache(
+            self.zeros((width, shape.kv_heads, -(-capacity // PANEL), size, PANEL), np.float32),
+            self.zeros((width, shape.kv_heads, -(-size // PANEL), capacity, PANEL), np.float32),
+        )
+
+    def mailbox(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.zeros(shape, np.int32)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def synchronize(self) -> None:
+        pass
+
+    def mark(self, slot: int) -> None:
+        self._marks[slot] = time.perf_counter()
+
+    def elapsed_ms(self, first: int, last: int) -> float:
+        return (self._marks[last] - self._marks[first]) * 1e3
+
+    def embed(self, table: Matrix, tokens: Array, span: Span, out: Array) -> None:
+        kernels.embed(table, tokens, *span, out)
+
+    def norm(self, x: Array, weight: Array, eps: float, rows: int, keep: int, out: Array) -> None:
+        kernels.norm(x, weight, eps, rows, keep, out)
+
+    def linear(self, x: Array, weight: Matrix, out: Array, add: bool = False) -> None:
+        kernels.linear(x, weight, out, add, self.threads)
+
+    def rotate(
+        self, qkv: Array, extra: HeadWeights, table: Array, shape: Shape, span: Span, cache: Cache
+    ) -> None:
+        kernels.rotate(qkv, tuple(extra), shape.eps, table, *span, *cache)
+
+    def attend(self, qkv: Array, shape: Shape, span: Span, cache: Cache, out: Array) -> None:
+        kernels.attend(qkv, *span, *cache, out)
+
+    def gate(self, gate_up: Array, out: Array) -> None:
+        kernels.gate(gate_up, out)
+
+    def choose(self, logits: Array, vocab: int, span: Span, out: Array) -> None:
+        kernels.choose(logits, vocab, *span, out)
+
+    def look_up(self, tokens: Array, span: Span, out: Array) -> None:
+        kernels.look_up(tokens, *span, out)
+
+    def accept(self, tokens: Array, wanted: Array, lengths: Array, advance: bool, out: Array) -> None:
+        kernels.accept(tokens, wanted, lengths, advance, out)

@@ -1,0 +1,1 @@
+"""The ops on CuPy arrays: cuBLAS products and fused kernels, replayed as graphs."""

@@ -1,0 +1,42 @@
+"""cuBLAS, called directly: CuPy refuses to call it on a stream that is being captured."""
+
+import ctypes
+from ctypes import byref, c_float, c_size_t, c_void_p
+
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+PLAIN, TRANSPOSED = 0, 1
+COMPUTE_FLOAT32, ANY_ALGORITHM = 68, -1
+FLOAT32_REDUCTIONS = 16  # the math mode that keeps the partial sums of a split product in float32
+ALLOC_FAILED = 3
+WORKSPACE_BYTES = 32 << 20
+
+
+class Cublas:
+    def __init__(self, stream: int, workspace: int) -> None:
+        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        self._handle = c_void_p()
+        self._call("cublasCreate_v2", byref(self._handle))
+        self._call("cublasSetMathMode", self._handle, FLOAT32_REDUCTIONS)
+        # Setting the stream resets the workspace, so it comes first.
+        self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
+        self._call("cublasSetWorkspace_v2", self._handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise (MemoryError if status == ALLOC_FAILED else RuntimeError)(f"{name} gave status {status}")
+
+    def product(
+        self, x: int, weight: int, out: int, sizes: tuple[int, int, int], dtype: str, out_dtype: str, add: bool
+    ) -> None:
+        """Row-major out = x @ weight.T, which in cuBLAS's column-major terms is weight.T @ x."""
+        rows, columns, depth = sizes
+        self._call(
+            "cublasGemmEx",
+            *(self._handle, TRANSPOSED, PLAIN, columns, rows, depth, byref(c_float(1))),
+            *(c_void_p(weight), TYPES[dtype], depth),
+            *(c_void_p(x), TYPES[dtype], depth),
+            *(byref(c_float(add)), c_void_p(out), TYPES[out_dtype], columns),
+            *(COMPUTE_FLOAT32, ANY_ALGORITHM),
+        )

@@ -1,0 +1,121 @@
+"""`Ops` on CUDA. Weights, activations and caches are 16-bit; sums, the residual and logits are float32."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from speccost.engine.cuda.runtime import Runtime
+from speccost.engine.ops import LOOKUP_TOKENS, Array, Cache, HeadWeights, Matrix, Span
+from speccost.engine.shape import Shape
+from speccost.errors import Refusal
+
+WARPS, TILE = 4, 16  # as in attention.cu
+LARGEST_HEAD = 128  # a block's partial sums must fit in 48 KiB of shared memory
+BLOCKS_PER_PROCESSOR = 2  # attention splits its keys until it has about this many
+MOST_SPLITS = 32
+
+
+def check_shape(shape: Shape) -> None:
+    if shape.head_dim % 16 or shape.head_dim > LARGEST_HEAD:
+        raise Refusal(f"head_dim {shape.head_dim} is not supported on CUDA: only multiples of 16 up to 128")
+    if shape.hidden % 4 or shape.inner % 4:
+        raise Refusal("hidden_size and intermediate_size must be multiples of 4 on CUDA")
+
+
+@cache
+def source(dtype: str, head_dim: int = LARGEST_HEAD) -> str:
+    files = (Path(__file__).with_name(name).read_text() for name in ("device.cuh", "rows.cu", "attention.cu"))
+    return f"#define BFLOAT {int(dtype == 'bfloat16')}\n#define HEAD {head_dim}\n" + "".join(files)
+
+
+def _blocks(items: int, each: int) -> int:
+    return -(-items // each)
+
+
+def _threads(columns: int) -> int:
+    """The size of a block that shares out one row, four columns at a time."""
+    return min(32 * _blocks(columns, 4 * 32), 1024)
+
+
+class CudaOps(Runtime):
+    activation: DTypeLike = np.uint16  # the bits of `dtype`
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self._split_blocks = BLOCKS_PER_PROCESSOR * self.processors
+        self._splits = self.zeros((self._split_blocks, TILE, LARGEST_HEAD + 6), np.float32)
+        self._finished = self.zeros((self._split_blocks,), np.int32)
+
+    def _run(
+        self, name: str, grid: tuple[int, int], threads: int, *arguments: Any, head_dim: int = LARGEST_HEAD
+    ) -> None:
+        """Launch with Python numbers as 32-bit values and empty arrays as null pointers."""
+        values = [
+            ctypes.c_int(value)
+            if isinstance(value, int)
+            else ctypes.c_float(value)
+            if isinstance(value, float)
+            else ctypes.c_void_p(self.address(value) if value.size else None)
+            for value in arguments
+        ]
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        self.launch(source(self.dtype, head_dim), name, grid, threads, addresses)
+
+    def matrix(self, host: NDArray[Any]) -> Matrix:
+        return self.upload(host.astype(self.dtype, copy=False).view(np.uint16))
+
+    def random_matrix(self, rows: int, columns: int, scale: float, seed: int) -> Matrix:
+        matrix = self.zeros((rows, columns), np.uint16)
+        self._run("fill_normal", (8 * self.processors, 1), 256, matrix, rows, columns, scale, seed)
+        return matrix
+
+    def cache(self, shape: Shape, width: int, capacity: int) -> Cache:
+        return Cache(*self.zeros((2, width, shape.kv_heads, capacity, shape.head_dim), np.uint16))
+
+    def embed(self, table: Matrix, tokens: Array, span: Span, out: Array) -> None:
+        arguments = table, *table.shape, tokens, tokens.shape[1], *span, out
+        self._run("embed", (len(out), 1), _threads(out.shape[1]), *arguments)
+
+    def norm(self, x: Array, weight: Array, eps: float, rows: int, keep: int, out: Array) -> None:
+        self._run("normalise", (len(out), 1), _threads(len(weight)), x, weight, len(weight), eps, rows, keep, out)
+
+    def linear(self, x: Array, weight: Matrix, out: Array, add: bool = False) -> None:
+        out_dtype = "float32" if out.dtype == np.float32 else self.dtype
+        self.product(*map(self.address, (x, weight, out)), (len(x), *weight.shape), self.dtype, out_dtype, add)
+
+    def rotate(
+        self, qkv: Array, extra: HeadWeights, table: Array, shape: Shape, span: Span, cache: Cache
+    ) -> None:
+        grid = len(qkv), _blocks(shape.heads + 2 * shape.kv_heads, WARPS)
+        arguments = qkv, *extra, shape.eps, table, shape.heads, shape.kv_heads, *span, *cache
+        self._run("rotate", grid, 32 * WARPS, *arguments, cache.keys.shape[2], head_dim=shape.head_dim)
+
+    def attend(self, qkv: Array, shape: Shape, span: Span, cache: Cache, out: Array) -> None:
+        width, kv_heads, capacity, _ = cache.keys.shape
+        tiles = width * kv_heads * _blocks(span.rows * shape.heads // kv_heads, TILE)
+        splits = max(1, min(self._split_blocks // tiles, _blocks(capacity, WARPS * TILE), MOST_SPLITS))
+        arguments = qkv, shape.heads, kv_heads, *span, *cache, capacity, self._splits, self._finished, out
+        self._run("attend", (tiles, splits), 32 * WARPS, *arguments, head_dim=shape.head_dim)
+
+    def gate(self, gate_up: Array, out: Array) -> None:
+        rows, inner = out.shape
+        self._run("gate", (rows, _blocks(inner, 4 * 256)), 256, gate_up, inner, out)
+
+    def choose(self, logits: Array, vocab: int, span: Span, out: Array) -> None:
+        arguments = logits, logits.shape[1], vocab, *span, out, out.shape[1]
+        self._run("choose", (len(logits), 1), _threads(vocab), *arguments)
+
+    def look_up(self, tokens: Array, span: Span, out: Array) -> None:
+        grid = len(tokens) * span.rows, 1
+        self._run("look_up", grid, 256, tokens, tokens.shape[1], LOOKUP_TOKENS, *span, out)
+
+    def accept(self, tokens: Array, wanted: Array, lengths: Array, advance: bool, out: Array) -> None:
+        width, capacity = tokens.shape
+        arguments = tokens, wanted, capacity, lengths, width, out.shape[1] - 2, advance, out
+        self._run("accept", (_blocks(width, 64), 1), 64, *arguments)

@@ -1,0 +1,113 @@
+"""Memory, launches, graphs and events on the current GPU, all on one stream."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable
+from ctypes import c_char, c_int, c_uint, c_void_p
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from speccost.engine.ops import Array
+from speccost.errors import Refusal
+
+EARLY_LAUNCH = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION; see await_inputs in device.cuh
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("gap", c_int), ("value", c_int), ("rest", c_char * 60))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@cache
+def _compile(source: str) -> Any:
+    import cupy
+
+    return cupy.RawModule(code=source)
+
+
+class Runtime:
+    def __init__(self) -> None:
+        import cupy
+
+        self._cupy, device = cupy, cupy.cuda.Device()
+        capability = int(device.compute_capability)
+        if capability < 80:
+            raise Refusal("the engine's kernels need an Ampere or newer GPU; set `device: cpu`")
+        self._early_launch = capability >= 90
+        self.processors: int = device.attributes["MultiProcessorCount"]
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._events: dict[int, Any] = defaultdict(cupy.cuda.Event)
+        self._kernel = cache(lambda source, name: _compile(source).get_function(name).kernel.ptr)
+
+    @cached_property
+    def product(self) -> Callable[..., None]:
+        from speccost.engine.cuda.cublas import WORKSPACE_BYTES, Cublas
+
+        self._workspace = self._cupy.empty(WORKSPACE_BYTES, np.uint8)
+        return Cublas(self._stream.ptr, self._workspace.data.ptr).product
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._cupy.zeros(shape, dtype)
+
+    def upload(self, host: NDArray[Any]) -> Array:
+        array = self._cupy.empty(host.shape, host.dtype)
+        array.set(host)
+        self.synchronize()  # the caller may change or drop `host`
+        return array
+
+    def download(self, array: Array) -> NDArray[Any]:
+        host: NDArray[Any] = array.get()
+        return host
+
+    def copy(self, source: Array, out: Array) -> None:
+        out.data.copy_from_device_async(source.data, source.nbytes)
+
+    def mailbox(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        import cupyx
+
+        pinned: NDArray[Any] = cupyx.zeros_pinned(shape, np.int32)
+        return pinned
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+    def launch(self, source: str, name: str, grid: tuple[int, int], threads: int, arguments: Any) -> None:
+        # Through the driver, because CuPy cannot set launch attributes.
+        early = ctypes.pointer(_Attribute(EARLY_LAUNCH, 0, 1))
+        config = _LaunchConfig((*grid, 1), (threads, 1, 1), 0, self._stream.ptr, early, self._early_launch)
+        kernel = c_void_p(self._kernel(source, name))
+        if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), kernel, arguments, None):
+            raise self._cupy.cuda.driver.CUDADriverError(status)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        work()  # compiles and plans, which a capture does not allow
+        self._stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = self._stream.end_capture()
+        return lambda: graph.launch(self._stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def mark(self, slot: int) -> None:
+        self._events[slot].record(self._stream)
+
+    def elapsed_ms(self, first: int, last: int) -> float:
+        return float(self._cupy.cuda.get_elapsed_time(self._events[first], self._events[last]))

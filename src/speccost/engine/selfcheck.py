@@ -1,0 +1,92 @@
+"""Checks a device's ops against the CPU's, so that a wrong kernel cannot yield a table.
+
+Both run the same small inputs, with the real model's heads. Each op's output is compared and then
+replaced by the CPU's, so that a mismatch names the op at fault and rounding does not build up.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speccost.engine.cpu.ops import CpuOps
+from speccost.engine.ops import Array, HeadWeights, Ops, Span
+from speccost.engine.shape import Shape
+from speccost.errors import Refusal
+
+TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}  # of a row's length; rounding stays under half of it
+HIDDEN, INNER, VOCAB = 136, 1032, 1501
+Seen = Callable[[str, Array], None]
+
+
+def check_ops(ops: Ops, shape: Shape, lengths: tuple[int, ...] = (150, 7, 66), depth: int = 4) -> None:
+    shape = replace(shape, hidden=HIDDEN, inner=INNER, vocab=VOCAB)
+    expected: list[NDArray[Any]] = []
+    _exercise(CpuOps(ops.dtype), shape, lengths, depth, lambda _, array: expected.append(array.copy()))
+    remaining = iter(expected)
+
+    def compare(op: str, array: Array) -> None:
+        wanted, found = next(remaining), ops.download(array)
+        is_half = found.dtype == np.uint16
+        values = (found.view(ops.dtype) if is_half else found).astype(np.float64)
+        error = np.linalg.norm(values - wanted, axis=-1) / np.maximum(np.linalg.norm(wanted, axis=-1), 1e-9)
+        if not error.max() <= (0 if found.dtype == np.int32 else TOLERANCE[ops.dtype]):
+            raise Refusal(
+                f"the CUDA op `{op}` differs from the CPU's by {error.max():.2%} in {ops.dtype} with "
+                f"{shape.heads} heads of {shape.head_dim}, so nothing was measured. Please report this"
+            )
+        ops.copy(ops.upload(wanted.astype(ops.dtype).view(np.uint16) if is_half else wanted), array)
+
+    _exercise(ops, shape, lengths, depth, compare)
+
+
+def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: Seen) -> None:
+    rng = np.random.default_rng(0)
+    width, capacity, attended_columns = len(sizes), max(sizes) + depth + 1, shape.heads * shape.head_dim
+
+    def matrix(rows: int, columns: int) -> Any:
+        return ops.matrix(rng.normal(0, 1.5 / columns**0.5, (rows, columns)).astype(np.float32))
+
+    def vector(size: int) -> Array:
+        return ops.upload(rng.uniform(0.5, 1.5, size).astype(np.float32))
+
+    def run(op: str, inputs: tuple[Any, ...], rows: int, columns: int, dtype: Any = ops.activation) -> Array:
+        out = ops.zeros((rows, columns), dtype)
+        getattr(ops, op)(*inputs, out)
+        seen(op, out)
+        return out
+
+    table, to_qkv = matrix(VOCAB, HIDDEN), matrix(shape.qkv, HIDDEN)
+    to_hidden, to_inner, gain = matrix(HIDDEN, attended_columns), matrix(2 * INNER, HIDDEN), vector(HIDDEN)
+    extra = HeadWeights(vector(shape.qkv * shape.qkv_bias), *(vector(shape.head_dim * shape.qk_norm) for _ in "qk"))
+    rope, cache = ops.upload(shape.rope.table(shape.head_dim, capacity)), ops.cache(shape, width, capacity)
+    # Few distinct tokens, so that lookups match and some drafts agree.
+    text = rng.choice([0, 33, 700, 1499, VOCAB - 1], (width, capacity)).astype(np.int32)
+    tokens, lengths = ops.upload(text), ops.upload(np.array(sizes, np.int32))
+
+    prefills = [(slice(s, s + 1), -size, size - 1) for s, size in enumerate(sizes)]
+    for which, offset, rows in [*prefills, (slice(None), -1, 1), (slice(None), -1, depth + 1)]:
+        span = Span(lengths[which], offset, rows)
+        total, own = len(span.lengths) * rows, cache._make(array[which] for array in cache)
+        x = run("embed", (table, tokens[which], span), total, HIDDEN, np.float32)
+        normed = run("norm", (x, gain, shape.eps, rows, rows), total, HIDDEN)
+        qkv = run("linear", (normed, to_qkv), total, shape.qkv)
+        ops.rotate(qkv, extra, rope, shape, span, own)  # its keys and values show in the attention
+        attended = run("attend", (qkv, shape, span, own), total, attended_columns)
+        ops.linear(attended, to_hidden, x, add=True)
+        seen("linear", x)
+
+    run("gate", (run("linear", (normed, to_inner), total, 2 * INNER),), total, INNER)
+    normed = run("norm", (x, gain, shape.eps, rows, 2), 2 * width, HIDDEN)
+    logits = run("linear", (normed, table), 2 * width, VOCAB, np.float32)
+    run("choose", (logits, VOCAB - 200, span.last(2)), width, capacity, np.int32)
+    run("look_up", (tokens, span), width, capacity, np.int32)
+    for sequence, size in enumerate(sizes[1:], 1):
+        text[sequence, size + min(sequence - 1, depth)] += 1
+    emitted = ops.mailbox((width, depth + 2))
+    ops.accept(tokens, ops.upload(text), lengths, True, emitted)
+    ops.synchronize()
+    for array in (tokens, lengths, ops.upload(emitted)):
+        seen("accept", array)

@@ -1,0 +1,13 @@
+"""The errors that reach users as a message, without a traceback."""
+
+
+class Refusal(Exception):
+    """Something the user can mend. The message says what and how."""
+
+
+class Vacuous(Refusal):
+    """A window that ran, but did not measure a steady step."""
+
+
+class Disturbed(Vacuous):
+    """A window spoiled from outside, which may succeed if taken again."""

@@ -1,0 +1,1 @@
+"""Stage timers, percentiles and the rule that closes a window."""

@@ -1,0 +1,133 @@
+// Just enough of CUDA to run the kernels on a CPU. It stands in for device.cuh.
+// A block's threads are fibers that give way at barriers. Blocks run one by one, last first.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(threads)
+using std::max;
+using std::min;
+
+static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
+
+namespace shim {
+struct Barrier { unsigned waiting, round; };
+static Barrier block, warps[32];
+typedef void* Fiber[5];
+static Fiber scheduler, fibers[1024];
+static char stacks[1024][32768 + 320];
+static bool started[1024], done[1024];
+static std::function<void()> body;
+
+// swapcontext makes a system call, which is a hundred times slower than this.
+[[gnu::noipa]] static void resume(Fiber to) { __builtin_longjmp(to, 1); }
+[[gnu::noipa]] static void give_way(Fiber from, Fiber to) {
+    if (!__builtin_setjmp(from)) resume(to);
+}
+
+static void work() {
+    for (;; give_way(fibers[threadIdx.x], scheduler)) body(), done[threadIdx.x] = true;
+}
+
+[[gnu::noipa]] static void run_fiber(unsigned i) {
+    if (std::exchange(started[i], true)) return give_way(scheduler, fibers[i]);
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {stacks[i], 0, sizeof stacks[i]};
+    makecontext(&start, work, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&start);
+}
+
+static void wait(Barrier& barrier, unsigned size) {
+    const unsigned round = barrier.round;
+    if (++barrier.waiting == size) barrier = {0, round + 1};
+    while (barrier.round == round) give_way(fibers[threadIdx.x], scheduler);
+}
+
+// Shows a value to the warp, and gives every lane's. Two buffers spare a second barrier.
+template <typename T>
+const T* share(T value) {
+    static T values[2][1024];
+    Barrier& barrier = warps[threadIdx.x / 32];
+    T* mine = values[barrier.round % 2] + threadIdx.x / 32 * 32;
+    mine[threadIdx.x % 32] = value;
+    wait(barrier, 32);
+    return mine;
+}
+
+static void run_block() {
+    std::fill(done, done + blockDim.x, false);
+    while (!std::all_of(done, done + blockDim.x, [](bool is) { return is; }))
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
+            if (!done[threadIdx.x]) run_fiber(threadIdx.x);
+}
+
+template <typename... Args, size_t... I>
+void call(void (*kernel)(Args...), void** values, std::index_sequence<I...>) {
+    kernel(*static_cast<Args*>(values[I])...);
+}
+
+template <typename... Args>
+bool launch(void (*kernel)(Args...), unsigned x, unsigned y, unsigned threads, void** values, size_t count) {
+    if (count != sizeof...(Args)) return false;
+    gridDim = {x, y}, blockDim = {threads, 1};
+    body = [=] { call(kernel, values, std::index_sequence_for<Args...>()); };
+    for (unsigned i = x * y; i--;) blockIdx = {i % x, i / x}, run_block();
+    return true;
+}
+}
+
+#define EXPORT(kernel) \
+    extern "C" int launch_##kernel(unsigned x, unsigned y, unsigned threads, void** values, int count) { \
+        return shim::launch(kernel, x, y, threads, values, count); \
+    }
+
+static void await_inputs() {}
+static void __threadfence() {}
+static void __syncthreads() { shim::wait(shim::block, blockDim.x); }
+static int atomicAdd(int* to, int more) { return std::exchange(*to, *to + more); }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
+static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int mask) { return shim::share(value)[threadIdx.x % 32 ^ mask]; }
+
+static unsigned __byte_perm(unsigned a, unsigned b, unsigned pick) {
+    const unsigned long long bytes = (unsigned long long)b << 32 | a;
+    unsigned out = 0;
+    for (int i = 0; i < 4; i++) out |= (bytes >> 8 * (pick >> 4 * i & 7) & 255) << 8 * i;
+    return out;
+}
+
+static float widen(unsigned short bits) {
+    return BFLOAT ? __builtin_bit_cast(float, unsigned(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+static unsigned narrow_pair(float low, float high) {
+    auto bits = [](float x) -> unsigned {
+        const unsigned wide = __float_as_uint(x);
+        return BFLOAT ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : __builtin_bit_cast(unsigned short, _Float16(x));
+    };
+    return bits(low) | bits(high) << 16;
+}
+
+// The m16n8k16 fragment layout of the PTX manual.
+static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Fragments { float a[8], b[4]; } mine;
+    for (int i = 0; i < 8; i++) mine.a[i] = widen(a[i / 2] >> 16 * (i % 2));
+    for (int i = 0; i < 4; i++) mine.b[i] = widen((i < 2 ? b0 : b1) >> 16 * (i % 2));
+    const Fragments* lanes = shim::share(mine);
+    for (int i = 0; i < 4; i++) {
+        const int row = threadIdx.x % 32 / 4 + 8 * (i / 2), column = threadIdx.x % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; k++)
+            c[i] += lanes[row % 8 * 4 + k % 8 / 2].a[k % 2 + 2 * (row / 8) + 4 * (k / 8)] *
+                    lanes[column * 4 + k % 8 / 2].b[k % 2 + 2 * (k / 8)];
+    }
+}

@@ -1,0 +1,76 @@
+"""The CUDA kernels: they compile, they agree with the CPU's ops, and a wrong one is caught."""
+
+from dataclasses import replace
+
+import pytest
+from support.cuda_shim import ShimOps, kernel_names
+
+from speccost.engine import checkpoint
+from speccost.engine.cuda import ops as cuda_ops
+from speccost.engine.selfcheck import check_ops
+from speccost.errors import Refusal
+
+LLAMA = checkpoint.cached("llama-3.1-8b").shape
+SMALL = replace(LLAMA, heads=2, kv_heads=1, head_dim=16)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("float16", 64), ("bfloat16", 80)])
+def test_every_kernel_compiles_without_spills(architecture, dtype, head_dim):
+    from cuda.bindings import nvrtc
+
+    source = cuda_ops.source(dtype, head_dim)
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    options = [f"-arch={architecture}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == 0, log.decode()
+    assert log.count(b" 0 bytes spill stores") == len(kernel_names(source)) == source.count("__global__")
+
+
+@pytest.mark.shim
+@pytest.mark.parametrize(
+    ("dtype", "heads"),
+    [
+        ("bfloat16", {"heads": 8, "kv_heads": 2}),
+        ("float16", {"heads": 7, "kv_heads": 1, "head_dim": 64, "qkv_bias": True}),
+        ("bfloat16", {"heads": 2, "kv_heads": 2, "head_dim": 80, "qk_norm": True}),
+    ],
+)
+def test_kernels_agree_with_the_cpu(dtype, heads):
+    check_ops(ShimOps(dtype), replace(LLAMA, **heads), lengths=(70, 3, 18))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "heads",
+    [
+        {},
+        {"head_dim": 64},
+        {"heads": 28, "kv_heads": 4, "qkv_bias": True},
+        {"heads": 4, "kv_heads": 4, "head_dim": 80, "qk_norm": True},
+    ],
+)
+def test_kernels_agree_with_the_cpu_on_a_gpu(dtype, heads):
+    check_ops(cuda_ops.CudaOps(dtype), replace(LLAMA, **heads), lengths=(2500, 3, 18, 257), depth=7)
+
+
+@pytest.mark.shim
+@pytest.mark.parametrize(
+    ("op", "right", "wrong"),
+    [
+        ("attend", "<= sees[h]", "<= sees[h] + 1"),
+        ("attend", "b * c + a * s", "b * c - a * s"),
+        ("gate", "expf(-x)", "expf(x)"),
+        ("choose", "token < vocab;", "token < vocab / 2;"),
+        ("accept", "agreed && count", "count"),
+    ],
+)
+def test_a_wrong_kernel_is_refused_by_name(monkeypatch, op, right, wrong):
+    source = cuda_ops.source("float16", SMALL.head_dim)
+    assert right in source
+    monkeypatch.setattr(cuda_ops, "source", lambda *_: source.replace(right, wrong))
+    with pytest.raises(Refusal, match=f"`{op}` differs"):
+        check_ops(ShimOps("float16"), SMALL, lengths=(6, 3, 5))
