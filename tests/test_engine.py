@@ -75,7 +75,9 @@ def test_smollm2_logits_match_transformers():
     name, ops = "HuggingFaceTB/SmolLM2-135M-Instruct", CpuOps("bfloat16")
     weights = load_weights(ops, checkpoint.fetch(name, weights=True))
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    text = transformers.AutoTokenizer.from_pretrained(name).encode("The tide goes out twice a day, because " * 5)
+    text = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "The tide goes out twice a day, because " * 5
+    )
     (logits,) = models.engine_logits(ops, weights, [text], 8)
     assert error(logits, models.reference_logits(reference, text)[-8:]) < 1e-4
 

@@ -5,6 +5,10 @@ class Refusal(Exception):
     """Something the user can mend. The message says what and how."""
 
 
+class Infeasible(Exception):
+    """The cell does not fit. That is a result, and is recorded."""
+
+
 class Vacuous(Refusal):
     """A window that ran, but did not measure a steady step."""
 

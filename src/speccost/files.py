@@ -1,5 +1,6 @@
-"""Reading users' text files, and writing ours atomically."""
+"""Reading and fingerprinting users' files, and writing ours atomically."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -45,3 +46,27 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fingerprint(path: Path) -> str | None:
+    """A digest of a file's content, None if it cannot be read. Of a huge file it takes 64 samples."""
+    try:
+        size, sha = path.stat().st_size, hashlib.sha256()
+        with path.open("rb") as file:
+            if size <= LARGEST_TEXT_BYTES:
+                sha.update(file.read())
+            else:
+                for start in range(0, size, size // 64):
+                    sha.update(os.pread(file.fileno(), 4096, start))
+    except OSError:
+        return None
+    return digest([size, sha.hexdigest()])

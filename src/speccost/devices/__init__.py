@@ -1,0 +1,1 @@
+"""Finding, leasing, watching and metering the CPU and GPUs."""

@@ -16,6 +16,7 @@ from speccost.files import read_json
 SHAPES = Path(__file__).with_name("shapes")
 INDEX = "model.safetensors.index.json"
 TEXT_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
+FILES = [*TEXT_FILES, INDEX, "model*.safetensors"]
 FLOATS = ("BF16", "F16", "F32")
 
 
@@ -39,6 +40,10 @@ class Checkpoint:
             return Shape.from_config(self.config)
         except Refusal as error:
             raise Refusal(f"{self.name}: {error}") from None
+
+    def files(self) -> list[Path]:
+        """Those that the engine may read."""
+        return sorted({self.config_file, *(file for name in FILES for file in self.folder.glob(name))})
 
     def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
@@ -83,7 +88,7 @@ def local(name: str) -> Checkpoint | None:
     if folder.is_dir():
         return Checkpoint(name, folder / "config.json")
     shipped = {file.stem: file for file in SHAPES.glob("*.json")}.get(name.lower())
-    return shipped and Checkpoint(name, shipped)
+    return Checkpoint(name, shipped) if shipped else None
 
 
 def cached(name: str) -> Checkpoint:
@@ -104,14 +109,15 @@ def fetch(name: str, weights: bool) -> Checkpoint:
         if weights and found.folder == SHAPES:
             raise Refusal(f"{name} is a shipped shape and has no checkpoint: set `weights: random`")
         return found
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
     try:
-        hf_hub_download(name, "config.json")
+        # A cached revision is kept, so that cells added later measure the same model.
+        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
+            hf_hub_download(name, "config.json")
         found = cached(name)
         if found.shape and weights:
-            files = [*TEXT_FILES, INDEX, "model*.safetensors"]
-            snapshot_download(name, revision=found.revision, allow_patterns=files)
+            snapshot_download(name, revision=found.revision, allow_patterns=FILES)
     except Refusal:
         raise
     except Exception as error:  # the hub's errors share no base class

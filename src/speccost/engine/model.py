@@ -36,7 +36,13 @@ class Model:
         self.residual = ops.zeros((most, shape.hidden), np.float32)
         self.buffers = [
             ops.zeros((most, columns), ops.activation)
-            for columns in (shape.hidden, shape.qkv, shape.heads * shape.head_dim, 2 * shape.inner, shape.inner)
+            for columns in (
+                shape.hidden,
+                shape.qkv,
+                shape.heads * shape.head_dim,
+                2 * shape.inner,
+                shape.inner,
+            )
         ]
 
     def read(self, tokens: Array, span: Span, sequences: slice = EVERY_SEQUENCE) -> None:

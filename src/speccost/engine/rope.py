@@ -66,4 +66,4 @@ class Rope:
             slowed = np.interp(pair, [max(math.floor(first), 0), min(math.ceil(last), head_dim - 1)], [0, 1])
             gain += 0.1 * math.log(max(self.factor, 1))
         angle = np.outer(np.arange(positions), speed * (1 - slowed + slowed / self.factor))
-        return (gain * np.hstack([np.cos(angle), np.sin(angle)])).astype(np.float32)
+        return np.asarray(gain * np.hstack([np.cos(angle), np.sin(angle)]), np.float32)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccost.engine.cpu.ops import CpuOps
-from speccost.engine.ops import Array, HeadWeights, Ops, Span
+from speccost.engine.ops import Array, Cache, HeadWeights, Ops, Span
 from speccost.engine.shape import Shape
 from speccost.errors import Refusal
 
@@ -60,7 +60,9 @@ def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: 
 
     table, to_qkv = matrix(VOCAB, HIDDEN), matrix(shape.qkv, HIDDEN)
     to_hidden, to_inner, gain = matrix(HIDDEN, attended_columns), matrix(2 * INNER, HIDDEN), vector(HIDDEN)
-    extra = HeadWeights(vector(shape.qkv * shape.qkv_bias), *(vector(shape.head_dim * shape.qk_norm) for _ in "qk"))
+    extra = HeadWeights(
+        vector(shape.qkv * shape.qkv_bias), *(vector(shape.head_dim * shape.qk_norm) for _ in "qk")
+    )
     rope, cache = ops.upload(shape.rope.table(shape.head_dim, capacity)), ops.cache(shape, width, capacity)
     # Few distinct tokens, so that lookups match and some drafts agree.
     text = rng.choice([0, 33, 700, 1499, VOCAB - 1], (width, capacity)).astype(np.int32)
@@ -69,7 +71,7 @@ def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: 
     prefills = [(slice(s, s + 1), -size, size - 1) for s, size in enumerate(sizes)]
     for which, offset, rows in [*prefills, (slice(None), -1, 1), (slice(None), -1, depth + 1)]:
         span = Span(lengths[which], offset, rows)
-        total, own = len(span.lengths) * rows, cache._make(array[which] for array in cache)
+        total, own = len(span.lengths) * rows, Cache(cache.keys[which], cache.values[which])
         x = run("embed", (table, tokens[which], span), total, HIDDEN, np.float32)
         normed = run("norm", (x, gain, shape.eps, rows, rows), total, HIDDEN)
         qkv = run("linear", (normed, to_qkv), total, shape.qkv)

@@ -91,6 +91,15 @@ class Shape:
     def cached_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
+    def workload(self) -> dict[str, int]:
+        """The counts that a roofline needs."""
+        return {
+            "streamed_weights": self.streamed_weights,
+            "stored_weights": self.stored_weights,
+            "cached_per_token": self.cached_per_token,
+            "attention_width": self.layers * self.heads * self.head_dim,
+        }
+
 
 def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TypeVar
-
-Count = TypeVar("Count")
+from typing import Any, Self
 
 
 def check_sample(ms: float) -> float:
@@ -15,9 +13,9 @@ def check_sample(ms: float) -> float:
     return float(ms)
 
 
-def nearest_rank(count: Count, percent: int) -> Count:
+def nearest_rank(count: Any, percent: int) -> Any:
     """The percentile's index among `count` samples. It takes a Polars expression as well as an int."""
-    return (count * percent + 99) // 100 - 1  # type: ignore[operator, no-any-return]
+    return (count * percent + 99) // 100 - 1
 
 
 def percentile(sorted_samples: Sequence[float], percent: int) -> float:
@@ -29,7 +27,7 @@ def percentile(sorted_samples: Sequence[float], percent: int) -> float:
         raise ValueError("there are no samples")
     if any(later < earlier for earlier, later in pairwise(samples)):
         raise ValueError("the samples are not sorted")
-    return samples[nearest_rank(len(samples), int(percent))]
+    return samples[int(nearest_rank(len(samples), percent))]
 
 
 @dataclass(frozen=True)

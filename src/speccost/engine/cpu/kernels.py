@@ -86,7 +86,15 @@ def linear(x: A, panels: A, out: A, add: bool, threads: int) -> None:
 
 @serial
 def rotate(
-    qkv: A, extra: tuple[A, A, A], eps: float, table: A, lengths: A, offset: int, rows: int, keys: A, values: A
+    qkv: A,
+    extra: tuple[A, A, A],
+    eps: float,
+    table: A,
+    lengths: A,
+    offset: int,
+    rows: int,
+    keys: A,
+    values: A,
 ) -> None:
     bias, query_norm, key_norm = extra
     kv_heads, size = keys.shape[1], keys.shape[3]

@@ -45,7 +45,9 @@ def widen(_: Any, stored: Any) -> Any:
 
 
 @intrinsic
-def tile(_: Any, x: Any, first: Any, rows: Any, panels: Any, panel: Any, depth: Any, out: Any, at: Any) -> Any:
+def tile(
+    _: Any, x: Any, first: Any, rows: Any, panels: Any, panel: Any, depth: Any, out: Any, at: Any
+) -> Any:
     """out[:rows, at : at + PANEL] = x[first : first + rows, :depth] @ panels[panel, :depth]."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -57,7 +59,9 @@ def tile(_: Any, x: Any, first: Any, rows: Any, panels: Any, panel: Any, depth: 
             return cgutils.get_item_pointer(context, builder, kind, array, list(index))
 
         def as_vector(pointer: Any, kind: Any) -> Any:
-            return builder.bitcast(pointer, ir.VectorType(context.get_data_type(kind.dtype), PANEL).as_pointer())
+            return builder.bitcast(
+                pointer, ir.VectorType(context.get_data_type(kind.dtype), PANEL).as_pointer()
+            )
 
         def call(name: str, returns: Any, *values: Any) -> Any:
             kind = ir.FunctionType(returns, [value.type for value in values])
@@ -74,12 +78,18 @@ def tile(_: Any, x: Any, first: Any, rows: Any, panels: Any, panel: Any, depth: 
                     ahead = builder.gep(stream, [builder.add(loop.index, depth.type(PREFETCH_STEPS))])
                     ahead = builder.bitcast(ahead, cgutils.voidptr_t)
                     call("llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
-                    weights = _widen(builder, builder.load(builder.gep(stream, [loop.index]), align=2), panels.dtype)
+                    weights = _widen(
+                        builder, builder.load(builder.gep(stream, [loop.index]), align=2), panels.dtype
+                    )
                     for row, total in zip(inputs, sums, strict=False):
                         scalar = builder.load(builder.gep(row, [loop.index]))
                         lane = builder.insert_element(ir.Constant(_FLOATS, None), scalar, _I32(0))
-                        lanes = builder.shuffle_vector(lane, lane, ir.Constant(ir.VectorType(_I32, PANEL), None))
-                        fused = call(f"llvm.fmuladd.v{PANEL}f32", _FLOATS, lanes, weights, builder.load(total))
+                        lanes = builder.shuffle_vector(
+                            lane, lane, ir.Constant(ir.VectorType(_I32, PANEL), None)
+                        )
+                        fused = call(
+                            f"llvm.fmuladd.v{PANEL}f32", _FLOATS, lanes, weights, builder.load(total)
+                        )
                         builder.store(fused, total)
                 for r, total in enumerate(sums[:count]):
                     target = as_vector(address(out, out_value, at.type(r), at), out)

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import byref, c_float, c_size_t, c_void_p
+from functools import cache
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -13,26 +14,45 @@ ALLOC_FAILED = 3
 WORKSPACE_BYTES = 32 << 20
 
 
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise (MemoryError if status == ALLOC_FAILED else RuntimeError)(f"{name} gave status {status}")
+
+
+def cublas_version() -> str:
+    parts = [ctypes.c_int() for _ in range(3)]
+    for index, part in enumerate(parts):
+        _call("cublasGetProperty", index, byref(part))
+    return ".".join(str(part.value) for part in parts)
+
+
 class Cublas:
     def __init__(self, stream: int, workspace: int) -> None:
-        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         self._handle = c_void_p()
-        self._call("cublasCreate_v2", byref(self._handle))
-        self._call("cublasSetMathMode", self._handle, FLOAT32_REDUCTIONS)
+        _call("cublasCreate_v2", byref(self._handle))
+        _call("cublasSetMathMode", self._handle, FLOAT32_REDUCTIONS)
         # Setting the stream resets the workspace, so it comes first.
-        self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
-        self._call("cublasSetWorkspace_v2", self._handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            raise (MemoryError if status == ALLOC_FAILED else RuntimeError)(f"{name} gave status {status}")
+        _call("cublasSetStream_v2", self._handle, c_void_p(stream))
+        _call("cublasSetWorkspace_v2", self._handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
 
     def product(
-        self, x: int, weight: int, out: int, sizes: tuple[int, int, int], dtype: str, out_dtype: str, add: bool
+        self,
+        x: int,
+        weight: int,
+        out: int,
+        sizes: tuple[int, int, int],
+        dtype: str,
+        out_dtype: str,
+        add: bool,
     ) -> None:
         """Row-major out = x @ weight.T, which in cuBLAS's column-major terms is weight.T @ x."""
         rows, columns, depth = sizes
-        self._call(
+        _call(
             "cublasGemmEx",
             *(self._handle, TRANSPOSED, PLAIN, columns, rows, depth, byref(c_float(1))),
             *(c_void_p(weight), TYPES[dtype], depth),

@@ -83,11 +83,15 @@ class CudaOps(Runtime):
         self._run("embed", (len(out), 1), _threads(out.shape[1]), *arguments)
 
     def norm(self, x: Array, weight: Array, eps: float, rows: int, keep: int, out: Array) -> None:
-        self._run("normalise", (len(out), 1), _threads(len(weight)), x, weight, len(weight), eps, rows, keep, out)
+        self._run(
+            "normalise", (len(out), 1), _threads(len(weight)), x, weight, len(weight), eps, rows, keep, out
+        )
 
     def linear(self, x: Array, weight: Matrix, out: Array, add: bool = False) -> None:
         out_dtype = "float32" if out.dtype == np.float32 else self.dtype
-        self.product(*map(self.address, (x, weight, out)), (len(x), *weight.shape), self.dtype, out_dtype, add)
+        self.product(
+            *map(self.address, (x, weight, out)), (len(x), *weight.shape), self.dtype, out_dtype, add
+        )
 
     def rotate(
         self, qkv: Array, extra: HeadWeights, table: Array, shape: Shape, span: Span, cache: Cache

@@ -1,0 +1,8 @@
+# Snakemake applies this to every run. It wins over --profile, key by key.
+keep-going: true
+rerun-incomplete: true
+# The workflow takes a lock of its own, which does not outlive a killed run.
+nolock: true
+# The default scheduler solves an integer program for every job, which is slow on large grids.
+scheduler: greedy
+quiet: [rules, progress, host]

@@ -1,0 +1,64 @@
+"""The engine's step, written on transformers: the same passes, context and single synchronization."""
+
+import torch
+import transformers
+
+
+def build(config, device, dtype):
+    """A model with random weights. The cost of a dense step does not depend on what was learned."""
+    settings = dict(config)
+    config = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+
+
+class Cached:
+    """A model with `length` tokens in its cache: eager, or compiled over a static cache."""
+
+    def __init__(self, model, width, length, room, compiled):
+        config, self.length, self.compiled = model.config, length, compiled
+        if compiled:
+            self.cache = transformers.StaticCache(config=config, max_cache_len=length + room)
+        else:
+            self.cache = transformers.DynamicCache(config=config)
+        size = width, config.num_key_value_heads, length, config.head_dim
+        for layer in range(config.num_hidden_layers):
+            self.cache.update(*torch.randn(2, *size, device=model.device, dtype=model.dtype), layer)
+
+        def predict(tokens, keep):
+            return model(tokens, past_key_values=self.cache, logits_to_keep=keep).logits.argmax(-1)
+
+        mode = "reduce-overhead" if model.device.type == "cuda" else None
+        self.predict = (
+            torch.compile(predict, mode=mode, fullgraph=True, dynamic=False) if compiled else predict
+        )
+
+    def roll_back(self, tokens):
+        if self.compiled:
+            torch._foreach_sub_([layer.cumulative_length for layer in self.cache.layers], tokens)
+        else:
+            self.cache.crop(-tokens)
+
+
+def make_step(target, draft, width, depth, context, compiled):
+    torch.compiler.reset()
+    verifier = Cached(target, width, context - 1, depth + 1, compiled)
+    drafter = depth and Cached(draft, width, context - 2, depth + 1, compiled)
+    last = torch.randint(target.config.vocab_size, (width, 2), device=target.device)
+
+    @torch.no_grad()
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        fed, tokens = last, [last[:, 1:]]
+        for _ in range(depth):
+            fed = drafter.predict(fed, 1).clone()
+            tokens.append(fed)
+        tokens = torch.cat(tokens, 1)
+        wanted = verifier.predict(tokens, depth + 1)
+        kept = (tokens[:, 1:] == wanted[:, :-1]).cumprod(1).sum(1)
+        verifier.roll_back(depth + 1)
+        if depth:
+            drafter.roll_back(depth + 1)
+        return kept.tolist()
+
+    return step

@@ -1,0 +1,129 @@
+"""The CPU as a device: its name, its RAPL meter, and whether other processes got in the way."""
+
+import os
+import platform
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from speccost.devices.device import Device
+from speccost.devices.locks import hold_cpu
+from speccost.errors import Disturbed
+from speccost.record import Telemetry
+
+POWERCAP = Path("/sys/class/powercap")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+
+
+class Rapl:
+    """The packages and their memory. Other zones are parts of these, or contain them."""
+
+    tick_s = 0.0
+
+    def __init__(self, root: Path = POWERCAP) -> None:
+        zones = sorted(root.glob("intel-rapl:*"))
+        self._zones = [zone for zone in zones if (zone / "name").read_text().startswith(("package", "dram"))]
+        self._ranges, self._last, self._total = self._read("max_energy_range_uj"), self._read("energy_uj"), 0
+        if not any(self._last):
+            raise FileNotFoundError(root)
+
+    def _read(self, name: str) -> list[int]:
+        return [int((zone / name).read_text()) for zone in self._zones]
+
+    def joules(self) -> float:
+        now = self._read("energy_uj")
+        self._total += sum(
+            (new - old) % size for new, old, size in zip(now, self._last, self._ranges, strict=True)
+        )
+        self._last = now
+        return self._total / 1e6
+
+    def watts(self) -> None:
+        self.joules()  # often enough to see every wrap of the counter
+
+
+def cpu_meter() -> tuple[list[Rapl], str]:
+    try:
+        return [Rapl()], "RAPL"
+    except PermissionError:
+        return [], f"none: this user may not read the RAPL counters in {POWERCAP}"
+    except OSError:
+        return [], "none: this CPU shows no RAPL counters"
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.machine()
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(quota // period, 1))
+    return cores
+
+
+def free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def own_processes() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _waits_and_foreign_use() -> tuple[dict[Path, float], float]:
+    """Seconds that each of our threads has queued for a core, and CPU seconds that others have used."""
+    times = psutil.cpu_times()
+    waits, foreign = {}, times.user + times.system + times.nice
+    for process in own_processes():
+        with suppress(OSError, psutil.Error):
+            foreign -= sum(process.cpu_times()[:4])
+            for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                waits[file] = int(file.read_text().split()[1]) / 1e9
+    return waits, foreign
+
+
+@dataclass
+class Cpu(Device):
+    max_contention: float = 1
+
+    @contextmanager
+    def guard(self) -> Iterator[Telemetry]:
+        telemetry, began = Telemetry(), time.perf_counter()
+        waited, foreign = _waits_and_foreign_use()
+        yield telemetry
+        waits, foreign_now = _waits_and_foreign_use()
+        if waits:
+            # Waiting counts only as far as others were running: our own threads may also crowd each other.
+            longest = max(seconds - waited.get(thread, 0) for thread, seconds in waits.items())
+            telemetry.contention = min(
+                max(min(longest, foreign_now - foreign), 0) / (time.perf_counter() - began), 1
+            )
+            if telemetry.contention > self.max_contention:
+                raise Disturbed(
+                    f"other processes took the CPU for {telemetry.contention:.0%} of the window. Stop them, "
+                    "or raise measure.max_contention"
+                )
+        telemetry.peak_memory_mib = max(process.memory_info().rss for process in own_processes()) / 2**20
+
+
+@contextmanager
+def lease_cpu(threads: int | None, max_contention: float) -> Iterator[Device]:
+    with hold_cpu(alone=True) as lock:
+        # Snakemake sets these from --cores, which must not change a measurement.
+        threads = threads or usable_cores()
+        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)), CUDA_VISIBLE_DEVICES="")
+        setup = {"device": cpu_name(), "threads": threads}
+        yield Cpu(setup, *cpu_meter(), locks=[lock], max_contention=max_contention)

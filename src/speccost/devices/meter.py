@@ -1,0 +1,125 @@
+"""Reads energy sensors over a window of steady load.
+
+A GPU's counter moves once a tick, so two reads at arbitrary times can be a whole tick out. Reading it
+often is no cure: that makes it undercount on GeForce cards. So the tick is found during the warm-up, and
+the window's only two reads fall midway between ticks, a whole number of ticks apart.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
+from typing import Protocol, Self
+
+from speccost.errors import Vacuous
+from speccost.record import Reading
+from speccost.timing.interval import mean_margin
+
+POLL_S = 0.02
+SEARCH_POLL_S = 0.008
+POWER_BLOCKS = 5  # few, so that each spans several ticks
+LEAST_S = 0.3  # three ticks
+
+
+class Sensor(Protocol):
+    tick_s: float  # 0 for a counter that moves all the time
+
+    def joules(self) -> float | None: ...
+    def watts(self) -> float | None: ...
+
+
+def watch(
+    sensor: Sensor,
+    rise_s: float,
+    opened: Event,
+    closing: Event,
+    clock: Callable[[], float] = time.perf_counter,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Reading:
+    """Call as the load starts. Sets `opened` once the sensor has risen, and reads until `closing` is set."""
+    tick, risen = sensor.tick_s, clock() + rise_s
+    middle = _find_tick(sensor, clock, sleep) + tick / 2
+
+    def edge() -> tuple[float, float | None]:
+        """The counter, and the middle of the tick that it belongs to."""
+        for _ in range(10):
+            due = middle + math.ceil((clock() - middle) / tick) * tick if tick else clock()
+            sleep(max(due - clock(), 0))
+            joules = sensor.joules()
+            if not tick or clock() - due < 0.35 * tick:
+                return due, joules
+        raise Vacuous("the energy counter could not be read on time")
+
+    sleep(max(risen - clock(), 0))
+    began, first = edge()
+    opened.set()
+    powers = [sensor.watts()]
+    while not closing.is_set() or clock() - began < LEAST_S - tick / 2:
+        sleep(POLL_S)
+        powers.append(sensor.watts())
+    ended, last = edge()
+
+    counted = None if first is None or last is None else last - first
+    if counted is not None and counted <= 0:
+        raise Vacuous(f"the energy counter {'went backwards' if counted else 'did not move'}")
+    known = [watts for watts in powers if watts is not None]
+    reading = Reading(seconds=ended - began, counter_j=counted, power_j=None)
+    if any(known):
+        mean = sum(known) / len(known)
+        reading.power_j = mean * reading.seconds
+        reading.power_margin = (mean_margin(known, POWER_BLOCKS) or 0) / mean
+    return reading
+
+
+def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[float], None]) -> float:
+    """About when the counter moved."""
+    before, deadline = sensor.joules(), clock() + 3 * sensor.tick_s
+    while before is not None and clock() < deadline:
+        asked = clock()
+        sleep(SEARCH_POLL_S)
+        if sensor.joules() != before:
+            return (asked + clock()) / 2
+    return clock()
+
+
+class Meter:
+    """Watches each sensor from a thread. The load must go on until `is_closed`."""
+
+    def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
+        self._closing, self._pool = Event(), ThreadPoolExecutor(max(len(sensors), 1))
+        self._watches: list[tuple[Event, Future[Reading]]] = []
+        for sensor in sensors:
+            opened = Event()
+            self._watches.append((opened, self._pool.submit(watch, sensor, rise_s, opened, self._closing)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self._pool.shutdown()
+
+    def is_open(self) -> bool:
+        return all(opened.is_set() or reading.done() for opened, reading in self._watches)
+
+    def close(self) -> None:
+        self._closing.set()
+
+    def is_closed(self) -> bool:
+        return all(reading.done() for _, reading in self._watches)
+
+    def readings(self) -> list[Reading]:
+        return [reading.result() for _, reading in self._watches]
+
+
+def joules_over(readings: Sequence[Reading], ms: float) -> dict[str, float]:
+    """What the sensors' summed mean power gives in `ms`, by each instrument that all of them have."""
+    totals = {}
+    for instrument in ("counter", "power"):
+        joules = [getattr(reading, f"{instrument}_j") for reading in readings]
+        if joules and None not in joules:
+            totals[instrument] = (
+                sum(j / each.seconds for j, each in zip(joules, readings, strict=True)) * ms / 1e3
+            )
+    return totals

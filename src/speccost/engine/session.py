@@ -1,0 +1,63 @@
+"""A target and its drafter, loaded on one device."""
+
+from importlib.metadata import version
+from typing import Literal, NamedTuple
+
+from speccost.engine.checkpoint import Checkpoint
+from speccost.engine.decode import Draft
+from speccost.engine.ops import Ops
+from speccost.engine.weights import Weights, load_weights, random_weights
+from speccost.errors import Refusal
+
+BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+def pick_dtype(asked: str, target: Checkpoint, on_cuda: bool) -> str:
+    if asked == "float32" and on_cuda:
+        raise Refusal("`dtype: float32` is not supported on CUDA; use bfloat16 or float16")
+    if asked != "auto":
+        return asked
+    stored = target.shape.dtype
+    return stored if BYTES.get(stored) == 2 else "bfloat16" if on_cuda else "float32"
+
+
+def make_ops(dtype: str, on_cuda: bool) -> Ops:
+    if on_cuda:
+        from speccost.engine.cuda.ops import CudaOps
+
+        return CudaOps(dtype)
+    from speccost.engine.cpu.ops import CpuOps
+
+    return CpuOps(dtype)
+
+
+def libraries(on_cuda: bool) -> dict[str, str]:
+    """The versions that decide how fast the ops run."""
+    if not on_cuda:
+        return {"numba": version("numba")}
+    import cupy
+
+    from speccost.engine.cuda.cublas import cublas_version
+
+    return {"cupy": cupy.__version__, "cublas": cublas_version()}
+
+
+class Session(NamedTuple):
+    ops: Ops
+    target: Weights
+    draft: Draft
+
+    @classmethod
+    def load(
+        cls, ops: Ops, target: Checkpoint, draft: Checkpoint | Literal["ngram"] | None, seed: int | None
+    ) -> "Session":
+        """With a seed, the weights are random."""
+
+        def weights(model: Checkpoint, index: int) -> Weights:
+            return (
+                load_weights(ops, model)
+                if seed is None
+                else random_weights(ops, model.shape, 2 * seed + index)
+            )
+
+        return cls(ops, weights(target, 0), weights(draft, 1) if isinstance(draft, Checkpoint) else draft)

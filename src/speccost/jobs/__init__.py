@@ -1,0 +1,1 @@
+"""The jobs that the rules run. All file I/O between stages is here."""

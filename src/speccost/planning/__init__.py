@@ -1,0 +1,1 @@
+"""From a cost table to an answer: cost models, the planner and exports."""

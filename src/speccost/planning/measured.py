@@ -1,0 +1,62 @@
+"""A cost table as a cost model."""
+
+from bisect import bisect_left
+from pathlib import Path
+from typing import Any, Self
+
+import polars as pl
+
+from speccost.planning.cost import Cost, Weights
+from speccost.store import read_table
+
+
+class MeasuredModel:
+    """A step's cost is linear between measured widths, and unknown outside them."""
+
+    default_weights = Weights()
+
+    def __init__(self, name: str, table: pl.DataFrame) -> None:
+        self.name = name
+        self._rows = {(row["n"], row["k"]): row for row in table.iter_rows(named=True)}
+        self._widths = sorted({n for n, _ in self._rows})
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From a cost_table.parquet. The model takes its subject's name."""
+        table, stamp = read_table(Path(path))
+        return cls(stamp.provenance["subject"], pl.DataFrame(table))
+
+    def _neighbours(self, n: int, k: int) -> list[dict[str, Any]]:
+        if not self._widths[0] <= n <= self._widths[-1]:
+            raise LookupError(
+                f"{self.name} was measured at widths {self._widths[0]} to {self._widths[-1]}, not {n}"
+            )
+        above = bisect_left(self._widths, n)
+        widths = [n] if self._widths[above] == n else self._widths[above - 1 : above + 1]
+        rows = [self._rows.get((width, k), {"status": "skipped"}) for width in widths]
+        if any(row["status"] == "skipped" for row in rows):
+            raise LookupError(f"{self.name} was not measured at depth {k} at or around width {n}")
+        return rows
+
+    def basis(self, n: int, k: int) -> str:
+        return "measured" if len(self._neighbours(n, k)) == 1 else "interpolated"
+
+    def cost(self, n: int, k: int) -> Cost:
+        rows = self._neighbours(n, k)
+        low, high = rows[0], rows[-1]
+        if "infeasible" in (low["status"], high["status"]):
+            return Cost.infinite()
+
+        def between(column: str, per: float | None) -> float | None:
+            if low[column] is None or high[column] is None or per is None:
+                return None
+            share = (n - low["n"]) / (high["n"] - low["n"] or 1)
+            return float(low[column] + share * (high[column] - low[column])) / per
+
+        tokens = between("tokens_per_step", 1)
+        return Cost(
+            between("wall_ms", tokens),
+            n,
+            between("peak_memory_mib", 1024),
+            between("step_j", tokens and tokens * n),
+        )

@@ -1,0 +1,63 @@
+"""Decides, from a width's shallower cells, whether the next depth is worth measuring.
+
+Its best case verifies as cheaply as the cheaper of the last two depths, pays for each further draft what
+the last one cost, draws the least power seen, and gains from each further draft as much as the average
+draft so far, unless its tokens are known. A device that gets cheaper with depth can beat this.
+"""
+
+import polars as pl
+
+from speccost.config import Plan
+from speccost.planning.decisions import Candidate, Reason
+from speccost.planning.planner import decide, judge, lacking
+
+
+def reason_to_skip(
+    shallower: pl.DataFrame, depth: int, tokens: float | None, settings: Plan
+) -> Reason | None:
+    """`shallower` is the cost table of depths 0 to `depth` - 1 at one width."""
+    rows = shallower.sort("k").to_dicts()
+    measured = [row for row in rows if row["status"] == "measured"]
+    if any(row["status"] == "infeasible" for row in rows):
+        return Reason.NOT_CONTIGUOUS
+    if settings.budget is not None and len(measured) - 1 >= settings.budget:
+        return Reason.BUDGET_EXHAUSTED
+    decision = decide(rows[0]["n"], [Candidate.of(row) for row in rows], settings)
+    last, recent = measured[-1], measured[-2:]
+    if decision.after is None or last["k"] == 0:
+        return None
+    more = depth - last["k"]
+    if any(row["draft_ms"] is None for row in recent):
+        wall_ms = min(row["wall_ms"] for row in recent)
+    else:
+        # The first draft also pays for catching up, so it says nothing of the next one's cost.
+        each = (
+            (last["draft_ms"] - recent[0]["draft_ms"]) / (last["k"] - recent[0]["k"]) if recent[0]["k"] else 0
+        )
+        each = min(max(each, 0), last["draft_ms"] / last["k"])
+        wall_ms = min(row["verify_ms"] for row in recent) + last["draft_ms"] + more * each
+    if tokens is None and (known := last["tokens_per_step_high"] or last["tokens_per_step"]):
+        tokens = min(known + more * (known - 1) / last["k"], depth + 1)
+
+    def least(column: str) -> float | None:
+        return min((row[column] for row in recent if row[column]), default=None)
+
+    watts = min((row["step_j"] / row["wall_ms"] for row in recent if row["step_j"]), default=None)
+    best_case = Candidate.of(
+        dict.fromkeys(last)
+        | {"n": last["n"], "k": depth, "status": "measured", "wall_ms": wall_ms, "tokens_per_step": tokens}
+        | {
+            "step_j": watts and watts * wall_ms,
+            "p95_ms": wall_ms,
+            "peak_memory_mib": least("peak_memory_mib"),
+        }
+    )
+    if lacking(best_case, settings):
+        return None
+    # Noise can only count against a candidate, so the best case is judged without any.
+    current = Candidate(decision.after.k, None, decision.after.metrics)
+    return (
+        None
+        if judge(best_case, current, decision.before, settings)[0] == Reason.COMMITTED
+        else Reason.SUBSUMED
+    )

@@ -1,0 +1,1 @@
+"""The answer, for a terminal and as one HTML page."""

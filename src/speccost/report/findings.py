@@ -1,0 +1,178 @@
+"""One subject's results, and the wording that the terminal and the page share."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from speccost.config import Subject
+from speccost.planning.decisions import Remark
+from speccost.planning.exports.source import Source
+from speccost.planning.planner import break_even
+from speccost.timing.interval import ratio_margin
+
+UNKNOWN = "-"
+c = pl.col
+
+
+class Grid(NamedTuple):
+    heads: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: Any) -> str:
+    if value is None:
+        return UNKNOWN
+    if not isinstance(value, float) or not math.isfinite(value) or not value:
+        return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:.{min(max(3 - math.floor(math.log10(abs(value))), 0), 6)}f}"
+
+
+def gain(value: float | None, low: float | None = None, high: float | None = None) -> str:
+    return (
+        UNKNOWN if value is None else f"{value:.2f}x" + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+    )
+
+
+def grid_of(frame: pl.DataFrame) -> Grid:
+    """Without the columns that hold nothing."""
+    frame = frame.select(name for name in frame.columns if frame[name].is_not_null().any())
+    return Grid(frame.columns, [list(map(figure, row)) for row in frame.iter_rows()])
+
+
+@dataclass(frozen=True)
+class Findings:
+    subject: Subject
+    provenance: dict[str, Any]
+    remarks: list[Remark]
+    trials: pl.DataFrame | None
+    confirmed: str | None  # what the trials ran
+    records: pl.DataFrame
+    cost_table: pl.DataFrame
+    distributions: pl.DataFrame
+    phases: pl.DataFrame
+    plan: pl.DataFrame
+    roofline: pl.DataFrame
+
+    @property
+    def has_joules(self) -> bool:
+        return self.provenance["instrument"] is not None
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject.name} on {self.provenance['setup'].get('device') or 'an unnamed device'}"
+
+    @cached_property
+    def source(self) -> Source:
+        return Source(self.subject, self.cost_table, self.plan, self.provenance["setup"].get("device"))
+
+    @cached_property
+    def cells(self) -> pl.DataFrame:
+        """The measured cells, with their rates."""
+        plain_ms = c("wall_ms").filter(c("k") == 0).first().over("n")
+        cells = self.cost_table.filter(c("status") == "measured").with_columns(
+            tokens_per_s=c("n") * c("tokens_per_step") * 1e3 / c("wall_ms"),
+            tokens_per_j=c("n") * c("tokens_per_step") / c("step_j"),
+            cost_ratio=c("wall_ms") / plain_ms,
+            speedup=c("tokens_per_step") * plain_ms / c("wall_ms"),
+        )
+        rates = [
+            break_even(k, ratio) if k and ratio else None
+            for k, ratio in cells.select("k", "cost_ratio").iter_rows()
+        ]
+        return cells.with_columns(break_even=pl.Series(rates, dtype=pl.Float64))
+
+    def costs(self) -> Grid:
+        table = self.cost_table
+        margin = (100 * (c("wall_ms_high") / c("wall_ms") - 1)).fill_nan(None).round(1).cast(pl.String)
+        status = pl.when(c("status") != "measured").then("status")
+        joules = ("verify_j", "draft_j", pl.when(c("verify_j").is_null()).then("step_j"))
+        return grid_of(
+            table.select(
+                "n",
+                "k",
+                "wall_ms",
+                margin.alias("±%"),
+                "verify_ms",
+                "draft_ms",
+                *joules,
+                "tokens_per_step",
+                status,
+            )
+        )
+
+    def answer(self) -> Grid:
+        rows = []
+        for row in self.plan.iter_rows(named=True):
+            gains = [
+                gain(*(row[name + end] for end in ("", "_low", "_high")))
+                for name in ("speedup", "energy_gain")
+            ]
+            depth = "no plan" if row["k"] is None else str(row["k"]) if row["k"] else "0 (off)"
+            rows.append([str(row["n"]), depth, *gains[: 1 + self.has_joules]])
+        return Grid(
+            ["width n", "run k", "speed against k=0", *["tokens per joule against k=0"] * self.has_joules],
+            rows,
+        )
+
+    def notes(self) -> list[str]:
+        """What a reader must know before trusting the numbers."""
+        table, meter, notes = self.cost_table, self.provenance["meter"], []
+        if not self.has_joules:
+            notes.append(f"Time only, with no joules: {meter.removeprefix('none: ')}.")
+        elif "alone" in meter:
+            notes.append(f"Joules are from {meter}.")
+        if "time share" in table["draft_j_source"]:
+            notes.append(
+                "The draft's joules are its share of the step's time, not a measurement of their own."
+            )
+        if self.provenance["setup"].get("weights") == "random":
+            notes.append("The weights are random: the costs are those of the models' shapes.")
+        if "given" in table["acceptance_source"]:
+            notes.append("Acceptance was given, not measured. The plan is only as good as that rate.")
+        if len(self.cells.filter(c("tokens_per_step").is_null())):
+            notes.append(
+                "Acceptance is unknown at some depths: none was given, or the texts were too short or looped."
+            )
+        precision = self.provenance["settings"].get("measure", {}).get("precision", math.inf)
+        if loose := len(self.cells.filter(c("wall_ms_high") > c("wall_ms") * (1 + precision))):
+            notes.append(
+                f"{loose} of {len(self.cells)} cells did not reach ±{100 * precision:g}%; their intervals say how close they came."
+            )
+        if eager := len(self.records.filter(c("eager_steps") > 0)):
+            notes.append(f"{eager} cells ran steps outside the server's CUDA graphs, which is much slower.")
+        for reason, widths in (
+            table.filter(c("status") == "infeasible")
+            .group_by("reason", maintain_order=True)
+            .agg(c("n").unique().sort())
+            .head(3)
+            .iter_rows()
+        ):
+            notes.append(f"Infeasible at n={', '.join(map(str, widths))}: {reason}.")
+        return notes + [
+            f"No plan where {note}." for note in self.plan["note"].drop_nulls().unique(maintain_order=True)
+        ]
+
+    def confirmation(self) -> Grid | None:
+        if self.trials is None or self.trials.is_empty():
+            return None
+        rates = {}
+        for n, k, ms, tokens in self.trials.group_by("n", "k").agg("ms", "tokens").iter_rows():
+            rate, margin = sum(ms) / sum(tokens), ratio_margin(ms, tokens)
+            rates[n, k] = rate, margin and margin / rate
+        rows = []
+        for n, k, predicted in self.plan.select("n", "k", "speedup").iter_rows():
+            if k and (n, k) in rates and (n, 0) in rates:
+                (before, ours), (after, theirs) = rates[n, 0], rates[n, k]
+                found = before / after
+                ends = (
+                    ()
+                    if ours is None or theirs is None
+                    else (found * (1 + sign * math.hypot(ours, theirs)) for sign in (-1, 1))
+                )
+                rows.append(
+                    [str(n), str(k), gain(predicted), gain(found, *ends), f"{predicted / found - 1:+.1%}"]
+                )
+        return Grid(["width n", "k", "predicted", "measured", "prediction error"], rows)

@@ -1,0 +1,1 @@
+"""A live inference server, measured from outside through its own counters."""

@@ -1,0 +1,1 @@
+"""Validation and the tables: Polars in, Polars out, no I/O."""

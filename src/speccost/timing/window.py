@@ -1,0 +1,60 @@
+"""A window of consecutive steps, and the rule that closes it.
+
+A step costs the window's time divided by its steps, so the loop between steps is included. Neighbouring
+steps correlate, so the interval comes from ten long blocks and not from single steps.
+"""
+
+from dataclasses import dataclass
+
+from speccost.timing.interval import blocks, ratio_margin
+
+
+class Window:
+    def __init__(self, opened: float) -> None:
+        """Times are in seconds."""
+        self._times, self._steps = [opened], [0]
+
+    def add(self, now: float, steps: int = 1) -> float:
+        """Note that more steps have ended, and give their mean in milliseconds."""
+        self._times.append(now)
+        self._steps.append(self._steps[-1] + steps)
+        return (now - self._times[-2]) * 1e3 / steps
+
+    @property
+    def steps(self) -> int:
+        return self._steps[-1]
+
+    @property
+    def seconds(self) -> float:
+        return self._times[-1] - self._times[0]
+
+    @property
+    def wall_ms(self) -> float:
+        return self.seconds * 1e3 / self.steps
+
+    @property
+    def margin_ms(self) -> float | None:
+        """Half the 95% interval of `wall_ms`. None until there are two samples."""
+        runs = [(int(run[0]), int(run[-1]) + 1) for run in blocks(range(len(self._times) - 1))]
+        return ratio_margin(
+            [(self._times[last] - self._times[first]) * 1e3 for first, last in runs],
+            [self._steps[last] - self._steps[first] for first, last in runs],
+        )
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    precision: float = 0.01
+    min_steps: int = 20
+    max_seconds: float = 10
+    min_seconds: float = 0  # what the energy sensor needs
+
+    def closes(self, window: Window) -> bool:
+        if window.steps < self.min_steps:
+            return False
+        if window.seconds >= self.max_seconds:
+            return True
+        if window.seconds < self.min_seconds:
+            return False
+        margin = window.margin_ms
+        return margin is not None and margin <= self.precision * window.wall_ms

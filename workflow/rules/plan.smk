@@ -1,0 +1,32 @@
+rule plan:
+    """The depth for each width, the reasons, and the exports."""
+    input:
+        table="results/{subject}/cost_table.parquet",
+        sweep="results/{subject}/sweep.parquet",
+    output:
+        plan="results/{subject}/plan.parquet",
+        remarks="results/{subject}/remarks.jsonl",
+        roofline="results/{subject}/roofline.parquet",
+        exports="results/{subject}/export/README.md",
+    log:
+        "logs/{subject}/plan.log",
+    localrule: True
+    params:
+        settings=settings("plan"),
+    shell:
+        "{JOB} plan {wildcards.subject:q} 2>&1 | tee {log:q}"
+
+
+rule backends:
+    """The best subject at each width."""
+    input:
+        plans=of_each_subject("plan"),
+    output:
+        "results/backends.parquet",
+    log:
+        "logs/backends.log",
+    localrule: True
+    params:
+        settings=lambda wildcards: PIPELINE.digest,
+    shell:
+        "{JOB} backends 2>&1 | tee {log:q}"
