@@ -33,6 +33,7 @@ rule confirm:
 
 onstart:
     refusing(PIPELINE.claim_folder)
+    hush()
 
 
 onerror:

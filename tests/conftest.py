@@ -1,7 +1,9 @@
 import os
 import shutil
+import subprocess
 
 import pytest
+from support.project import ROOT, Project
 
 from speccost.devices.discovery import visible_gpus
 
@@ -27,3 +29,20 @@ def pair(tmp_path_factory):
     target = models.build()
     folder = tmp_path_factory.mktemp("pair")
     return models.save(target, folder / "target"), models.save(models.blurred(target), folder / "draft")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    # Its own locks too, so that tests can run side by side.
+    monkeypatch.setenv("SPECCOST_LOCK_DIR", str(tmp_path / "locks"))
+    return Project(tmp_path / "my folder")
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """The folder of a fake libcuda."""
+    if not shutil.which("g++"):
+        pytest.skip("no g++ to build a fake CUDA driver")
+    folder, source = tmp_path_factory.mktemp("driver"), ROOT / "tests/support/fake_gpu/libcuda.cpp"
+    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    return folder

@@ -64,7 +64,7 @@ def test_kernels_agree_with_the_cpu_on_a_gpu(dtype, heads):
         ("attend", "<= sees[h]", "<= sees[h] + 1"),
         ("attend", "b * c + a * s", "b * c - a * s"),
         ("gate", "expf(-x)", "expf(x)"),
-        ("choose", "token < vocab;", "token < vocab / 2;"),
+        ("choose", "some[i] > top", "some[i] > top && i < 2"),
         ("accept", "agreed && count", "count"),
     ],
 )

@@ -5,4 +5,3 @@ rerun-incomplete: true
 nolock: true
 # The default scheduler solves an integer program for every job, which is slow on large grids.
 scheduler: greedy
-quiet: [rules, progress, host]

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from speccost.planning.measured import MeasuredModel
     from speccost.planning.roofline import RooflineModel
 
+__version__ = "0.1.0"
+
 # These bring in Polars, which a measurement's start-up should not pay for.
 _ON_USE = {
     "MeasuredModel": "measured",

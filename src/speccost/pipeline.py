@@ -49,6 +49,11 @@ class Pipeline:
         # -P: a file in the user's folder must not stand in for a library.
         return shlex.join([sys.executable, "-P", "-m", "speccost.jobs", settings])
 
+    def check_grids(self) -> None:
+        """Refuse now the records from which no grid can be read."""
+        for sweep in self.sweeps.values():
+            _ = sweep.keys
+
     def waiting(self, sweep: Sweep) -> list[Key]:
         """Cells that only a later run can measure, such as another depth of a running server."""
         return [key for key in sweep.keys if not sweep.kind.can_measure(key) and not sweep.current(key)]
@@ -92,6 +97,8 @@ class Pipeline:
             ):
                 if _is_stale(sweep.path(name), sweep.digests[name]):
                     yield str(sweep.path(name))
+            if sweep in self.complete and not all(map(sweep.current, sweep.keys)):
+                yield str(sweep.path("records"))
         if self.complete and _is_stale(BACKENDS, self.digest):
             yield str(BACKENDS)
 

@@ -1,10 +1,14 @@
+"""The glue between Snakemake and speccost.pipeline, which knows nothing of it."""
+
 import os
 import re
 import sys
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+from snakemake.logging import logger
 from snakemake.settings.enums import RerunTrigger
 
 from speccost.errors import Refusal
@@ -12,9 +16,9 @@ from speccost.pipeline import Pipeline, with_default_subjects
 from speccost.record import Key
 from speccost.request import Request
 
-HOME = Path(str(workflow.current_basedir)).parents[1]
-ASKED = workflow.dag_settings
-TARGETS = [os.path.relpath(target) for target in ASKED.targets] if ASKED else []
+DEFAULTS = Path(str(workflow.current_basedir)).parents[1] / "config/config.yaml"
+REPEATED_OPTIONS = r"--(config|directory|snakefile|(workflow-)?profile|executor|jobs)|-[Cdsej]"
+CHATTER = {"job_info", "job_started", "job_finished", "progress"}
 
 
 def refusing(action):
@@ -25,54 +29,70 @@ def refusing(action):
         sys.exit(f"error: {error}")
 
 
-def repeating_options():
+def repeated_options():
     """Those of the user's options that a command which mends this run must repeat."""
     options, keep = [], False
-    for word in sys.argv[1:]:
+    # The speccost command supplies the first argument itself.
+    for word in sys.argv[1 + ("SPECCOST_PROGRAM" in os.environ) :]:
         if word.startswith("-"):
-            keep = bool(
-                re.match(r"--(config|directory|snakefile|(workflow-)?profile|executor|jobs)|-[Cdsej]", word)
-            )
-        if keep and word not in ASKED.targets:
+            keep = re.match(REPEATED_OPTIONS, word)
+        if keep and word not in workflow.dag_settings.targets:
             options.append(word)
     return options
 
 
 def make_request():
-    if not workflow.is_main_process or ASKED is None:
-        return Request.inherited()
-    rerun = [os.path.relpath(item) for item in ASKED.forcerun]
-    cells = [target for target in TARGETS if "/cells/" in target]
-    on_cluster = workflow.execution_settings is not None and workflow.non_local_exec
+    asked, on_cluster = workflow.dag_settings, workflow.non_local_exec
+    rerun = [os.path.relpath(item) for item in asked.forcerun]
+    named = [os.path.relpath(target) for target in asked.targets if "/cells/" in str(target)]
+    everything_again = asked.forceall or any(rule.endswith("measure") for rule in rerun)
     return Request(
         program=[os.environ.get("SPECCOST_PROGRAM", "snakemake"), *["--cores", "1"] * (not on_cluster)],
-        options=repeating_options(),
-        only=cells + rerun if cells and cells == TARGETS else None,
-        forced=None if ASKED.forceall or "measure" in rerun else rerun + cells * ASKED.forcetargets,
+        options=repeated_options(),
+        only=named + rerun if named and len(named) == len(asked.targets) else None,
+        forced=None if everything_again else rerun + named * asked.forcetargets,
         since=time.time(),
         supervisor=None if on_cluster else os.getpid(),
         on_cluster=on_cluster,
     )
 
 
-def make_pipeline():
-    pipeline = Pipeline(with_default_subjects(config, HOME / "config/config.yaml"), make_request())
-    pipeline.wanted()
-    if workflow.is_main_process and ASKED is not None:
-        pending = sum(len(pipeline.pending(sweep)) for sweep in pipeline.sweeps.values())
-        replace(pipeline.request, pending=pending).export()
-        if not pipeline.request.on_cluster and "gpu" not in workflow.global_resources:
-            workflow.global_resources["gpu"] = pipeline.gpu_limit()
-        # Each file says what settings made it. A changed command or list of inputs voids no measurement.
-        ASKED.rerun_triggers = set(ASKED.rerun_triggers) & {RerunTrigger.MTIME, RerunTrigger.PARAMS}
-        if set(TARGETS) <= {"all", "confirm"}:
-            ASKED.forcerun = {*ASKED.forcerun, *pipeline.stale()}
-        if workflow.dryrun:
-            print(pipeline.estimate(), file=sys.stderr)
-    return pipeline
+def start():
+    PIPELINE.request = make_request()
+    pending = sum(len(PIPELINE.pending(sweep)) for sweep in PIPELINE.sweeps.values())
+    replace(PIPELINE.request, pending=pending).export()
+    if not PIPELINE.request.on_cluster and "gpu" not in workflow.global_resources:
+        workflow.global_resources["gpu"] = PIPELINE.gpu_limit()
+    # Each file says what settings made it, which holds even when .snakemake is gone. So a changed
+    # command line or list of inputs voids no measurement.
+    workflow.dag_settings.rerun_triggers = {RerunTrigger.MTIME}
+    workflow.dag.forcefiles.update(PIPELINE.stale())
+    if workflow.dryrun:
+        print(PIPELINE.estimate())
 
 
-PIPELINE = refusing(make_pipeline)
+@cache
+def pipeline():
+    """For input functions. Snakemake does not say what was asked of it until it calls them."""
+    if workflow.is_main_process:
+        refusing(start)
+    return PIPELINE
+
+
+def hush():
+    """Each job prints its own line of progress. Errors stay, and -p or --verbose keeps everything."""
+    output = workflow.output_settings
+    if not (output.verbose or output.printshellcmds or PIPELINE.request.on_cluster):
+        for handler in logger.handlers:
+            if handler.name == "DefaultStreamHandler":
+                handler.addFilter(
+                    lambda record: str(getattr(record, "event", None)) not in CHATTER
+                    and record.msg != "Select jobs to execute..."
+                )
+
+
+PIPELINE = refusing(lambda: Pipeline(with_default_subjects(config, DEFAULTS), Request.inherited()))
+refusing(PIPELINE.check_grids)
 JOB = PIPELINE.job
 
 
@@ -82,16 +102,16 @@ wildcard_constraints:
 
 
 def sweep_of(wildcards):
-    return PIPELINE.sweeps[wildcards.subject]
+    return pipeline().sweeps[wildcards.subject]
 
 
-def settings(name):
-    """As a parameter, a digest makes a named target run again when its settings change."""
-    return lambda wildcards: sweep_of(wildcards).digests[name]
+def nothing(wildcards):
+    pipeline()
+    return []
 
 
 def everything(wildcards):
-    return PIPELINE.wanted()
+    return pipeline().wanted()
 
 
 def cells(wildcards):
@@ -103,19 +123,20 @@ def trace(wildcards):
 
 
 def of_each_subject(*names):
-    return lambda wildcards: [str(sweep.path(name)) for sweep in PIPELINE.complete for name in names]
+    return lambda wildcards: [str(sweep.path(name)) for sweep in pipeline().complete for name in names]
 
 
 def confirmations(wildcards):
-    return of_each_subject("confirm")(wildcards) * ("confirm" in TARGETS)
+    is_asked = any(str(target).endswith("confirm") for target in workflow.dag_settings.targets)
+    return of_each_subject("confirm")(wildcards) * is_asked
 
 
 def before_cell(wildcards):
-    return ancient(PIPELINE.before_cell(sweep_of(wildcards), Key.of(wildcards.cell)))
+    return PIPELINE.before_cell(sweep_of(wildcards), Key.of(wildcards.cell))
 
 
 def before_trace(wildcards):
-    return ancient(PIPELINE.before_trace(sweep_of(wildcards)))
+    return PIPELINE.before_trace(sweep_of(wildcards))
 
 
 def shuffled(wildcards):

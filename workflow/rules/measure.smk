@@ -11,8 +11,6 @@ rule measure:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
-    params:
-        settings=settings("cell"),
     shell:
         "{JOB} measure {wildcards.subject:q} {resources.gpu} {wildcards.cell} 2>&1 | tee {log:q}"
 
@@ -29,8 +27,6 @@ rule acceptance:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
-    params:
-        settings=settings("acceptance"),
     shell:
         "{JOB} acceptance {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"
 
@@ -47,7 +43,5 @@ rule try_plan:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
-    params:
-        settings=settings("confirm"),
     shell:
         "{JOB} confirm {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"

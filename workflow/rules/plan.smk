@@ -11,8 +11,6 @@ rule plan:
     log:
         "logs/{subject}/plan.log",
     localrule: True
-    params:
-        settings=settings("plan"),
     shell:
         "{JOB} plan {wildcards.subject:q} 2>&1 | tee {log:q}"
 
@@ -26,7 +24,5 @@ rule backends:
     log:
         "logs/backends.log",
     localrule: True
-    params:
-        settings=lambda wildcards: PIPELINE.digest,
     shell:
         "{JOB} backends 2>&1 | tee {log:q}"

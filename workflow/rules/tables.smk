@@ -7,8 +7,6 @@ rule validate:
     log:
         "logs/{subject}/validate.log",
     localrule: True
-    params:
-        settings=settings("records"),
     shell:
         "{JOB} validate {wildcards.subject:q} 2>&1 | tee {log:q}"
 
@@ -24,8 +22,6 @@ rule cost_table:
     log:
         "logs/{subject}/cost_table.log",
     localrule: True
-    params:
-        settings=settings("cost_table"),
     shell:
         "{JOB} cost_table {wildcards.subject:q} 2>&1 | tee {log:q}"
 
@@ -40,8 +36,6 @@ rule distributions:
     log:
         "logs/{subject}/distributions.log",
     localrule: True
-    params:
-        settings=settings("distributions"),
     shell:
         "{JOB} distributions {wildcards.subject:q} 2>&1 | tee {log:q}"
 
@@ -56,7 +50,5 @@ rule phases:
     log:
         "logs/{subject}/phases.log",
     localrule: True
-    params:
-        settings=settings("phases"),
     shell:
         "{JOB} phases {wildcards.subject:q} 2>&1 | tee {log:q}"

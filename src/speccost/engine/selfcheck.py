@@ -82,7 +82,7 @@ def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: 
 
     run("gate", (run("linear", (normed, to_inner), total, 2 * INNER),), total, INNER)
     normed = run("norm", (x, gain, shape.eps, rows, 2), 2 * width, HIDDEN)
-    logits = run("linear", (normed, table), 2 * width, VOCAB, np.float32)
+    logits = run("linear", (normed, matrix(VOCAB, HIDDEN)), 2 * width, VOCAB, np.float32)
     run("choose", (logits, VOCAB - 200, span.last(2)), width, capacity, np.int32)
     run("look_up", (tokens, span), width, capacity, np.int32)
     for sequence, size in enumerate(sizes[1:], 1):

@@ -49,8 +49,9 @@ def _rooflines(sweep: Sweep, setup: dict[str, str]) -> tuple[RooflineModel | Non
     ]
     own, cache_bytes = subject.hardware or next(iter(known), None), 2 if "driver" in setup else 4
     return (
-        own
-        and RooflineModel(
+        None
+        if own is None
+        else RooflineModel(
             own, workloads, subject.context, None, 4 if setup["dtype"] == "float32" else 2, cache_bytes
         ),
         [RooflineModel(hardware, workloads, subject.context) for hardware in subject.predict],

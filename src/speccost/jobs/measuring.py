@@ -62,7 +62,9 @@ def measure(sweep: Sweep, request: Request, allotted: str, stem: str) -> None:
                 f"{sweep.name}: cell {key} {outcome}\nMeasure it again: {request.mend(sweep, [key])}"
             )
         history.publish(key, outcome)
-    _announce(sweep, request, key, _summary(read_cell(outcome).result) + " (restored)" * (outcome == restored))
+    _announce(
+        sweep, request, key, _summary(read_cell(outcome).result) + " (restored)" * (outcome == restored)
+    )
 
 
 def _announce(sweep: Sweep, request: Request, key: Key, text: str) -> None:

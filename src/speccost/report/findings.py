@@ -14,6 +14,7 @@ from speccost.planning.planner import break_even
 from speccost.timing.interval import ratio_margin
 
 UNKNOWN = "-"
+SUSPECT = 1.05
 c = pl.col
 
 
@@ -140,6 +141,13 @@ class Findings:
         if loose := len(self.cells.filter(c("wall_ms_high") > c("wall_ms") * (1 + precision))):
             notes.append(
                 f"{loose} of {len(self.cells)} cells did not reach ±{100 * precision:g}%; their intervals say how close they came."
+            )
+        # One window's interval cannot see a machine that was slow for the whole window. A neighbour can.
+        if len(odd := self.cells.filter(c("wall_ms_low") > SUSPECT * c("wall_ms_high").shift(-1).over("k"))):
+            named = ", ".join(f"n={n} k={k}" for n, k in odd.select("n", "k").head(5).iter_rows())
+            notes.append(
+                f"Suspect: {named} cost more than a wider batch. If the machine's speed drifted, the intervals "
+                "are too narrow; `repeats: 3` shows whether it did."
             )
         if eager := len(self.records.filter(c("eager_steps") > 0)):
             notes.append(f"{eager} cells ran steps outside the server's CUDA graphs, which is much slower.")

@@ -9,22 +9,22 @@ from speccost.report.findings import Findings, Grid
 MOST_ROWS = 120
 
 
-def print_grid(title: str, grid: Grid) -> None:
+def print_grid(title: str, grid: Grid, most_rows: int | None = None) -> None:
     # Wider than any table, because a number cut short to fit would be a wrong number.
     console = Console(markup=False, emoji=False, highlight=False, width=400)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for head in grid.heads:
         table.add_column(head, justify="right")
-    for row in grid.rows[:MOST_ROWS]:
+    for row in grid.rows[:most_rows]:
         table.add_row(*row)
     console.print(f"\n{title}", style="bold")
     console.print(table)
-    if len(grid.rows) > MOST_ROWS:
-        console.print(f"and {len(grid.rows) - MOST_ROWS} more rows")
+    if most_rows and len(grid.rows) > most_rows:
+        console.print(f"and {len(grid.rows) - most_rows} more rows in cost_table.csv")
 
 
 def print_findings(findings: Findings) -> None:
-    print_grid(f"{findings.title}: the cost of one step", findings.costs())
+    print_grid(f"{findings.title}: the cost of one step", findings.costs(), MOST_ROWS)
     print_grid(
         f"{findings.subject.name}: the depth to run, by {' and '.join(findings.provenance['plan']['objective'])}",
         findings.answer(),

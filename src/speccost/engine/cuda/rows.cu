@@ -116,17 +116,22 @@ extern "C" __global__ void gate(const half_t* gate_up, int inner, half_t* out) {
 }
 
 // A block a row. The logit and the token share one key, whose order is the order of preference.
-extern "C" __global__ void choose(const float* logits, int columns, int vocab, const int* lengths, int offset,
-                                  int rows, int* out, int capacity) {
+extern "C" __global__ void __launch_bounds__(1024)
+choose(const float* logits, int columns, int vocab, const int* lengths, int offset, int rows, int* out,
+       int capacity) {
     await_inputs();
     const int row = blockIdx.x;
     logits += (long long)row * columns;
     float top = LOWEST;
     int best = -1;
-#pragma unroll 16
-    for (int token = threadIdx.x; token < vocab; token += blockDim.x) {
-        const float logit = logits[token];
-        if (logit > top) top = logit, best = token;
+    constexpr int AT_ONCE = 32;  // loads in flight; one by one, their latency adds up
+    for (int first = threadIdx.x; first < vocab; first += AT_ONCE * blockDim.x) {
+        float some[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) some[i] = logits[min(first + i * int(blockDim.x), vocab - 1)];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (some[i] > top) top = some[i], best = min(first + i * int(blockDim.x), vocab - 1);
     }
     const unsigned bits = __float_as_uint(top);
     const unsigned long long rank = bits >> 31 ? ~bits : bits | 0x80000000u;

@@ -1,0 +1,150 @@
+"""Checks the CUDA path on this machine's card, with no network, and prints one table."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from multiprocessing import get_context
+from pathlib import Path
+
+import polars as pl
+import yaml
+from common import ROOT, snakemake
+from engine import Contest
+
+from speccost.cards import CARDS
+from speccost.devices.discovery import gpus_wanted, visible_gpus
+from speccost.files import read_text
+from speccost.report.findings import Grid
+from speccost.report.terminal import print_grid
+
+# Each part gives rows of: what, the figure, the target, and whether it was met (None if there is none).
+
+
+def tests(config, out):
+    on_cuda = gpus_wanted(config["subjects"][0]["device"])
+    chosen = ["-m", "gpu"] if on_cuda else ["-k", "phases_switched_off and CpuOps"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "tests/test_engine.py",
+        "tests/test_kernels.py",
+    ]
+    done = subprocess.run([*command, *chosen], cwd=ROOT, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    if done.returncode or "skipped" in done.stdout:
+        raise RuntimeError("a test failed or was skipped")
+    return [("Tests", done.stdout.splitlines()[-1].split(",")[0], "all pass", True)]
+
+
+def sweeps(config, out):
+    """The narrowest, a middle and the widest width, twice."""
+    widths, subject = config["widths"], config["subjects"][0]["name"]
+    config = config | {"widths": sorted({widths[0], widths[len(widths) // 2], widths[-1]})}
+    runs, seconds = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for index in (1, 2):
+            folder = Path(scratch, str(index))
+            seconds.append(snakemake(folder, config))
+            print((folder / "snakemake.log").read_text())
+            runs.append(
+                pl.read_parquet(folder / "results" / subject / "records.parquet").with_columns(sweep=index)
+            )
+        shutil.copy(folder / "results/report.html", out)
+    pl.concat(runs).write_csv(out / "records.csv")
+    first, second = runs
+    each = seconds[1] / len(second)  # the first sweep also compiles
+    rows = [("Seconds per cell, the whole pipeline included", f"{each:.2f}", "5.5", each <= 5.5)]
+    for what, ours, theirs, target in (
+        ("Two sweeps, median difference in ms", first["wall_ms"], second["wall_ms"], 0.0015),
+        ("Two sweeps, median difference in joules", first["step_j"], second["step_j"], 0.005),
+        ("The same by instant power", first["power_j"], second["power_j"], None),
+        ("The same for the draft's joules", first["draft_j"], second["draft_j"], None),
+        ("Counter against instant power, median", second["counter_j"], second["power_j"], None),
+    ):
+        if (apart := (ours / theirs - 1).abs().fill_nan(None)).median() is not None:
+            figure = f"{apart.median():.2%} (worst {apart.max():.2%})"
+            rows.append((what, figure, target and f"{target:.2%}", target and apart.median() <= target))
+    return rows
+
+
+def engine(config, out):
+    contest = Contest(config)
+    ms, gb_s = contest.plain_step()
+    rows = [("n=1 k=0", f"{ms:.3f} ms, {gb_s:.0f} GB/s", None, None)]
+    for card in CARDS.values():
+        if contest.on_cuda and card.reported_as == visible_gpus()[0].name:
+            share = gb_s / card.bandwidth_gb_s
+            rows.append(
+                (f"Share of the peak {card.bandwidth_gb_s} GB/s", f"{share:.1%}", "75%", share >= 0.75)
+            )
+    overhead, ratio = contest.phase_overhead(), contest.ratio(contest.grid)
+    rows.append(("Phase timing, on against off", f"{overhead:+.2%}", "1%", overhead < 0.01))
+    return [
+        *rows,
+        (f"Against eager transformers, {len(contest.grid)} cells", f"{ratio:.2f}x", "2x", ratio >= 2),
+    ]
+
+
+def compiled(config, out):
+    """Every cell compiles anew, so only two are tried: plain decoding and the middle of the grid."""
+    contest = Contest(config)
+    cells = contest.grid[0], contest.grid[len(contest.grid) // 2]
+    ratio = contest.ratio(cells, compiled=True)
+    return [(f"Against torch.compile, at {' and '.join(map(str, cells))}", f"{ratio:.2f}x", "1x", ratio > 1)]
+
+
+PARTS = {part.__name__: part for part in (tests, sweeps, engine, compiled)}
+
+
+def logged(name, config, out):
+    with (out / f"{name}.log").open("w", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            return PARTS[name](config, out)
+        except Exception:
+            traceback.print_exc()
+            raise
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/check-gpu", description=__doc__)
+    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("--part", choices=PARTS, action="append", help="run only this; may be repeated")
+    parser.add_argument("--config", type=Path, default=ROOT / "config/gpu.yaml")
+    options = parser.parse_args()
+    config, out = yaml.safe_load(read_text(options.config)), options.out.absolute()
+    on_cuda = gpus_wanted(config["subjects"][0]["device"])
+    if on_cuda and not visible_gpus():
+        sys.exit("error: no NVIDIA GPU can be seen here")
+    out.mkdir(parents=True, exist_ok=True)
+    rows, began, broken = [], time.monotonic(), False
+    for name in options.part or PARTS:
+        print(f"{time.monotonic() - began:4.0f} s: {name}", flush=True)
+        try:
+            # A process each, so that a part frees the card and a crash ends only that part.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                found = pool.submit(logged, name, config, out).result()
+        except Exception as error:
+            found, broken = [], True
+            rows.append([name, f"{type(error).__name__}: see {name}.log", "", "FAILED"])
+        rows += [
+            [what, figure, target or "", {True: "met", False: "missed"}.get(met, "")]
+            for what, figure, target, met in found
+        ]
+    title = f"{visible_gpus()[0].name if on_cuda else 'The CPU, not a GPU'}: {time.monotonic() - began:.0f} s"
+    with (out / "summary.txt").open("w") as summary, redirect_stdout(summary):
+        print_grid(title, Grid(["check", "figure", "target", ""], rows))
+    print((out / "summary.txt").read_text())
+    return int(broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,2 @@
+def load_nvidia_dynamic_lib(name):
+    pass

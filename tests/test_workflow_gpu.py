@@ -1,0 +1,118 @@
+"""Pinning and joules through the real command, on fake cards."""
+
+import polars as pl
+import pytest
+from support.project import QUICK, STEPS, Project, wait_for
+
+CELL = "results/s/cells/n1_k0_r1.parquet"
+FIRST, SECOND = (f"GPU-{index:02x}000000-0000-0000-0000-000000000000" for index in range(2))
+
+
+def test_each_gpu_runs_one_cell_at_a_time_even_from_two_folders(project, driver, tmp_path):
+    other = Project(tmp_path / "other")
+    for each in (project, other):
+        each.fake_gpus(driver, {"watts": 200}, {"watts": 300, "reasons": 0x4})
+        each.env["TRAIL"] = str(tmp_path / "trail")
+    running = other.start(other.command())
+    project.run("--resources", "mem_mb=1000")
+    other.finish(running)
+    overlaps = project.overlapping()
+    assert overlaps and all(ours != theirs for ours, theirs in overlaps)
+
+    records = pl.concat([project.table("records"), other.table("records")])
+    watts = (records["step_j"] / records["wall_ms"] * 1e3).round(6)
+    assert set(zip(watts, records["throttle_reasons"], strict=True)) == {(200, ""), (300, "power cap")}
+    assert records["idle_w"].to_list() == watts.to_list()
+    assert records.select("temperature_c", "sm_clock_mhz", "peak_memory_mib").unique().rows() == [(50, 1500, 1024)]
+    for row in project.table().iter_rows(named=True):
+        assert row["draft_j"] / row["step_j"] == pytest.approx(row["draft_ms"] / row["wall_ms"])
+        assert row["draft_j_source"] == ("time share" if row["k"] else None)
+
+
+def test_the_meter_follows_cuda_visible_devices(project, driver):
+    project.config |= {"widths": [1], "max_depth": 0}
+    project.fake_gpus(driver, {"watts": 200}, {"watts": 300})
+    project.env["CUDA_VISIBLE_DEVICES"] = "0"  # which is NVML's card 1
+    project.run("results/s/records.parquet")
+    assert {event["gpu"] for event in project.trail()} == {SECOND}
+    assert project.table("records")["idle_w"].item() == 300
+
+
+def test_a_busy_card_is_passed_over(project, driver):
+    project.fake_gpus(driver, {"pids": [1]}, {})
+    project.run(CELL)
+    assert {event["gpu"] for event in project.trail()} == {SECOND}
+
+
+@pytest.mark.parametrize(
+    ("cards", "env", "config", "message"),
+    [
+        ([{}], {"FAKE_CUPY": "missing"}, {}, "pip install cupy-cuda13x"),
+        ([{"cuda": 12040}], {"FAKE_CUPY": "missing"}, {}, "pip install cupy-cuda12x"),
+        ([{}, {"name": "Other"}], {}, {}, "the GPUs differ"),
+        ([{"mig": [1, 1]}] * 2, {}, {"energy": "required"}, "MIG slice"),
+        ([{"watts": None}], {}, {"energy": "required"}, "supports neither"),
+        ([], {}, {"subjects": [STEPS | {"device": "CUDA"}]}, "needs 1 NVIDIA GPU"),
+    ],
+)
+def test_an_unusable_gpu_stops_the_sweep_before_any_cell(project, driver, cards, env, config, message):
+    project.fake_gpus(driver, *cards)
+    project.env |= env
+    project.config |= config
+    assert message in project.fail()
+    assert not project.trail()
+
+
+def test_a_step_that_leaves_the_gpu_idle_is_refused(project, driver):
+    project.fake_gpus(driver, {})
+    project.env["FAKE_NO_CONTEXT"] = "1"
+    assert "did not use the GPU" in project.fail(CELL)
+
+
+def test_heat_is_tried_three_times(project, driver):
+    project.fake_gpus(driver, {"reasons": 0x40})
+    output = project.fail(CELL)
+    assert output.count("measuring again") == 2 and "is vacuous" in output and "heat" in output
+    assert not (project / CELL).exists()
+
+
+def test_a_window_that_another_process_entered_is_taken_again(project, driver):
+    project.config["measure"] = QUICK | {"min_steps": 300}
+    project.fake_gpus(driver, {})
+    running = project.start(project.command(CELL))
+    wait_for(lambda: len(project.trail()) > 20)
+    project.fake_gpus(driver, {"pids": [1]})
+    log = project / "logs/s/cells/n1_k0_r1.log"
+    wait_for(lambda: "another process used" in log.read_text())
+    project.fake_gpus(driver, {})
+    assert "measuring again" in project.finish(running)
+
+
+def test_instruments_that_disagree_refuse_the_table_until_one_is_named(project, driver):
+    project.config |= {"widths": [1], "max_depth": 0}
+    project.fake_gpus(driver, {"watts": 200, "counter_w": 120})
+    assert "instruments that disagree" in project.fail()
+    project.take_measured()
+    project.config["energy_instrument"] = "power"
+    project.run("results/s/cost_table.csv")
+    assert not project.take_measured()
+    assert project.table().select(pl.col("step_j") / pl.col("wall_ms")).item() == pytest.approx(0.2)
+
+
+def test_without_the_counter_instant_power_is_used_and_said(project, driver):
+    project.config |= {"widths": [1], "max_depth": 0}
+    project.fake_gpus(driver, {"counter_w": None})
+    assert "does not support the energy counter" in project.run()
+    assert project.table("records").select("counter_j", pl.col("step_j") == pl.col("power_j")).row(0) == (None, True)
+
+
+def test_a_rerun_is_refused_once_the_driver_has_changed(project, driver):
+    project.config |= {"max_depth": 0, "energy": "off"}
+    project.fake_gpus(driver, {})
+    project.run("results/s/records.parquet")
+    project.fake_gpus(driver, {"driver": "590.0"})
+    output = project.fail("-f", CELL)
+    assert "driver ('590.0', not '580.1')" in output
+    project.take_measured()
+    project.mend(output)
+    assert project.take_measured() == [(1, 0), (2, 0)]
