@@ -63,6 +63,7 @@ def test_kernels_agree_with_the_cpu_on_a_gpu(dtype, heads):
     [
         ("attend", "<= sees[h]", "<= sees[h] + 1"),
         ("attend", "b * c + a * s", "b * c - a * s"),
+        ("linear", "i < PRODUCT_WARPS;", "i < PRODUCT_WARPS - 1;"),
         ("gate", "expf(-x)", "expf(x)"),
         ("choose", "some[i] > top", "some[i] > top && i < 2"),
         ("accept", "agreed && count", "count"),

@@ -34,7 +34,9 @@ def test_a_sweep_writes_every_file_and_reruns_only_what_changed(project):
     spread = project.table("distributions").filter(n=2, k=1, stage="step").row(0, named=True)
     assert spread["p95_ms"] == steps.sort()[math.ceil(len(steps) * 0.95) - 1]
     phases = project.table("phases").row(3, named=True)
-    assert phases["residual_ms"] == pytest.approx(phases["wall_ms"] - phases["draft_ms"] - phases["verify_ms"])
+    assert phases["residual_ms"] == pytest.approx(
+        phases["wall_ms"] - phases["draft_ms"] - phases["verify_ms"]
+    )
     assert phases["accept_ms"] is None
 
     written = (project / TABLE).stat().st_mtime_ns
@@ -136,7 +138,12 @@ def test_a_pruned_search_skips_cells_and_a_full_one_adds_only_those(project):
     project.run()
     assert project.take_measured() == [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1)]
     remarks = pl.read_ndjson(project / "results/s/remarks.jsonl")
-    assert remarks["reason"][2:].to_list() == ["budget-exhausted", "infeasible", "not-contiguous", "not-contiguous"]
+    assert remarks["reason"][2:].to_list() == [
+        "budget-exhausted",
+        "infeasible",
+        "not-contiguous",
+        "not-contiguous",
+    ]
     assert remarks["budget_left"].to_list() == [1, 0, 0, 1, 1, 1]
     assert project.table().filter(status="skipped")["wall_ms"].to_list() == [None] * 3
 
@@ -162,5 +169,10 @@ def test_a_config_as_windows_saves_it_with_widths_from_the_command_line(project)
     project.config = None
     text = "\ufeffSubjects:\n\n  - {Name: größe, Kind: Python, factory: 'steps.py:make', Device: CPU}\nenergy: off\n"
     (project / "my.yaml").write_bytes((text + f"measure: {QUICK}\n").replace("\n", "\r\n").encode())
-    assert "Time only, with no joules: energy is off" in project.run("--config", "widths=[2,1,2]", "max_depth=0")
-    assert project.table(subject="größe").select("n", "verify_j", "draft_j").rows() == [(1, None, None), (2, None, None)]
+    assert "Time only, with no joules: energy is off" in project.run(
+        "--config", "widths=[2,1,2]", "max_depth=0"
+    )
+    assert project.table(subject="größe").select("n", "verify_j", "draft_j").rows() == [
+        (1, None, None),
+        (2, None, None),
+    ]

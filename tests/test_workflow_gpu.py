@@ -23,7 +23,9 @@ def test_each_gpu_runs_one_cell_at_a_time_even_from_two_folders(project, driver,
     watts = (records["step_j"] / records["wall_ms"] * 1e3).round(6)
     assert set(zip(watts, records["throttle_reasons"], strict=True)) == {(200, ""), (300, "power cap")}
     assert records["idle_w"].to_list() == watts.to_list()
-    assert records.select("temperature_c", "sm_clock_mhz", "peak_memory_mib").unique().rows() == [(50, 1500, 1024)]
+    assert records.select("temperature_c", "sm_clock_mhz", "peak_memory_mib").unique().rows() == [
+        (50, 1500, 1024)
+    ]
     for row in project.table().iter_rows(named=True):
         assert row["draft_j"] / row["step_j"] == pytest.approx(row["draft_ms"] / row["wall_ms"])
         assert row["draft_j_source"] == ("time share" if row["k"] else None)
@@ -103,7 +105,10 @@ def test_without_the_counter_instant_power_is_used_and_said(project, driver):
     project.config |= {"widths": [1], "max_depth": 0}
     project.fake_gpus(driver, {"counter_w": None})
     assert "does not support the energy counter" in project.run()
-    assert project.table("records").select("counter_j", pl.col("step_j") == pl.col("power_j")).row(0) == (None, True)
+    assert project.table("records").select("counter_j", pl.col("step_j") == pl.col("power_j")).row(0) == (
+        None,
+        True,
+    )
 
 
 def test_a_rerun_is_refused_once_the_driver_has_changed(project, driver):

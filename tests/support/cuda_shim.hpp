@@ -90,9 +90,15 @@ bool launch(void (*kernel)(Args...), unsigned x, unsigned y, unsigned threads, v
     }
 
 static void await_inputs() {}
+static void prefetch(const void*) {}
 static void __threadfence() {}
 static void __syncthreads() { shim::wait(shim::block, blockDim.x); }
-static int atomicAdd(int* to, int more) { return std::exchange(*to, *to + more); }
+template <typename T>
+T atomicAdd(T* to, T more) { return std::exchange(*to, *to + more); }
+static void stream(unsigned (&to)[4], const void* from) {
+    struct alignas(16) Words { unsigned at[4]; };
+    std::copy_n(static_cast<const Words*>(from)->at, 4, to);
+}
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 

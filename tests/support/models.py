@@ -14,7 +14,7 @@ VOCAB = 258
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 SIZES = {
     "vocab_size": VOCAB,
-    "hidden_size": 72,
+    "hidden_size": 48,
     "intermediate_size": 100,
     "num_hidden_layers": 2,
     "num_attention_heads": 6,

@@ -13,6 +13,8 @@ from pathlib import Path
 import polars as pl
 import yaml
 
+from speccost.store import read_table, write_table
+
 ROOT = Path(__file__).parents[2]
 QUICK = {"min_steps": 5, "max_seconds": 0.05, "warmup_seconds": 0.01, "max_contention": 1}
 STEPS = {"name": "s", "kind": "python", "factory": "steps.py:make"}
@@ -41,7 +43,16 @@ class Project:
     def command(self, *arguments):
         if self.config is not None:
             (self / "my.yaml").write_text(yaml.safe_dump(self.config))
-        return ["snakemake", *arguments, "--cores", "8", "--configfile", self / "my.yaml", "--directory", self.folder]
+        return [
+            "snakemake",
+            *arguments,
+            "--cores",
+            "8",
+            "--configfile",
+            self / "my.yaml",
+            "--directory",
+            self.folder,
+        ]
 
     def start(self, command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -68,6 +79,11 @@ class Project:
 
     def table(self, name="cost_table", subject="s"):
         return pl.read_parquet(self / f"results/{subject}/{name}.parquet")
+
+    def plan_depth(self, depth):
+        """Overrule the plan, which rests on times that a test cannot control."""
+        table, stamp = read_table(path := self / "results/s/plan.parquet")
+        write_table(path, pl.DataFrame(table).with_columns(k=pl.lit(depth, pl.Int64)).to_arrow(), stamp)
 
     def trail(self):
         file = Path(self.env.get("TRAIL", self / "trail.jsonl"))

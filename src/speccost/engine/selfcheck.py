@@ -17,7 +17,7 @@ from speccost.engine.shape import Shape
 from speccost.errors import Refusal
 
 TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}  # of a row's length; rounding stays under half of it
-HIDDEN, INNER, VOCAB = 136, 1032, 1501
+HIDDEN, INNER, VOCAB = 144, 1184, 1501
 Seen = Callable[[str, Array], None]
 
 
@@ -80,7 +80,9 @@ def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: 
         ops.linear(attended, to_hidden, x, add=True)
         seen("linear", x)
 
-    run("gate", (run("linear", (normed, to_inner), total, 2 * INNER),), total, INNER)
+    gated = run("gate", (run("linear", (normed, to_inner), total, 2 * INNER),), total, INNER)
+    ops.linear(gated, matrix(HIDDEN, INNER), x, add=True)
+    seen("linear", x)
     normed = run("norm", (x, gain, shape.eps, rows, 2), 2 * width, HIDDEN)
     logits = run("linear", (normed, matrix(VOCAB, HIDDEN)), 2 * width, VOCAB, np.float32)
     run("choose", (logits, VOCAB - 200, span.last(2)), width, capacity, np.int32)

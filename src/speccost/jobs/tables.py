@@ -69,6 +69,7 @@ def validate(sweep: Sweep, request: Request) -> None:
     provenance: dict[str, Any] = {"subject": sweep.name, "settings": first.settings, "setup": first.setup}
     times = sorted(cell.run["time"] for cell in cells.values() if "time" in cell.run and sweep.kind.is_live)
     provenance |= {"instrument": instrument, "meter": meter, "measured": times[:1] + times[-1:]}
+    provenance["acceptance_given"] = getattr(sweep.subject, "acceptance", None)
     save(sweep, "records", records, provenance | here_and_now())
 
 

@@ -23,5 +23,5 @@ def best_backends(plans: Mapping[str, pl.DataFrame], settings: Plan) -> pl.DataF
         .with_columns(score=score, rivals=pl.len().over("n").cast(pl.Int64) - 1)
         .sort("n", "score", maintain_order=True)
         .unique("n", keep="first", maintain_order=True)
-        .select("n", "subject", "k", "score", "rivals")
+        .select("n", "subject", "k", "score", "rivals", "acceptance_source")
     )

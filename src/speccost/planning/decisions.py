@@ -57,7 +57,7 @@ class Candidate:
     metrics: dict[str, float] = field(default_factory=dict)
     step_noise: dict[str, float] = field(default_factory=dict)  # half an interval, as a share of the cost
     token_noise: float | None = None
-    shares_text: bool = False  # with the other depths, so that their token noise mostly cancels
+    acceptance_source: str | None = None
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> Self:
@@ -77,7 +77,7 @@ class Candidate:
         }
         token_noise = noise.pop("tokens", None)
         known = {name: value for name, value in metrics.items() if value}
-        return cls(row["k"], None, known, noise, token_noise, row["acceptance_source"] == "trace")
+        return cls(row["k"], None, known, noise, token_noise, row["acceptance_source"])
 
 
 def candidates_by_width(table: pl.DataFrame) -> dict[int, list[Candidate]]:

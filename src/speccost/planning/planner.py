@@ -35,7 +35,8 @@ class Decision:
     before: Candidate
     after: Candidate | None  # None where there is no plan
     remarks: list[Remark]
-    note: str | None = None
+    note: str | None
+    acceptance_source: str | None
 
 
 def noise(ours: Candidate, theirs: Candidate, metric: str) -> float | None:
@@ -44,7 +45,8 @@ def noise(ours: Candidate, theirs: Candidate, metric: str) -> float | None:
         return None
     steps = [each.step_noise[metric] for each in (ours, theirs) if metric in each.step_noise]
     tokens = [ours.token_noise or 0, theirs.token_noise or 0]
-    if ours.shares_text and theirs.shares_text:
+    # Depths replayed from one trace share their text, so its noise mostly cancels.
+    if ours.acceptance_source == theirs.acceptance_source == "trace":
         tokens = [tokens[0] - tokens[1]]
     return math.hypot(*steps, *tokens) if steps or any(tokens) else None
 
@@ -95,6 +97,7 @@ def decide(n: int, candidates: Sequence[Candidate], settings: Plan) -> Decision:
         if left and candidate.unmeasured in (None, Reason.INFEASIBLE):
             left -= 1
         reason, detail = judge(candidate, current, base, settings)
+        detail += " (acceptance was given)" * (candidate.acceptance_source == "given")
         both = candidate.metrics.keys() & current.metrics.keys()
         delta = {
             name: candidate.metrics[name] - current.metrics[name] if name in both else 0.0 for name in METRICS
@@ -106,7 +109,8 @@ def decide(n: int, candidates: Sequence[Candidate], settings: Plan) -> Decision:
     # If no depth could be judged, "do not speculate" would be a guess.
     unjudged = [lacking(each, settings) for each in candidates[1:] if not each.unmeasured]
     note = note or (unjudged[0] if all(unjudged) and unjudged else None)
-    return Decision(n, base, None if note else current, remarks, note)
+    source = next(filter(None, (each.acceptance_source for each in candidates)), None)
+    return Decision(n, base, None if note else current, remarks, note, source)
 
 
 def plan(table: pl.DataFrame, settings: Plan) -> list[Decision]:
@@ -118,11 +122,18 @@ def plan_frame(decisions: Sequence[Decision]) -> pl.DataFrame:
     gains = {"speedup": "latency", "energy_gain": "energy"}
     figures = [name + end for name in gains for end in ("", "_low", "_high")]
     figures += [f"{column}_{when}" for column in METRICS.values() for when in ("before", "after")]
-    schema = {"n": pl.Int64, "k": pl.Int64, **dict.fromkeys(figures, pl.Float64), "note": pl.String}
+    schema = {
+        "n": pl.Int64,
+        "k": pl.Int64,
+        **dict.fromkeys(figures, pl.Float64),
+        "note": pl.String,
+        "acceptance_source": pl.String,
+    }
     rows = []
     for decision in decisions:
         before, after = decision.before, decision.after
         row: dict[str, object] = {"n": decision.n, "k": after and after.k, "note": decision.note}
+        row["acceptance_source"] = decision.acceptance_source
         for metric, column in METRICS.items():
             row |= {
                 f"{column}_before": before.metrics.get(metric),

@@ -69,8 +69,8 @@ def heat_map(findings: Findings, column: str, axes: Axes) -> None:
             axes.plot(
                 widths.index(n) + np.array([-1, 1, 1, -1, -1]) * 0.47,
                 k + np.array([-1, -1, 1, 1, -1]) * 0.46,
-                "k",
-                lw=1.3,
+                "darkorange",
+                lw=1.8,
             )
     shown = _some(widths, MOST_TICKS)
     axes.set_xticks([widths.index(n) for n in shown], map(str, shown))

@@ -149,6 +149,8 @@ class Findings:
                 f"Suspect: {named} cost more than a wider batch. If the machine's speed drifted, the intervals "
                 "are too narrow; `repeats: 3` shows whether it did."
             )
+        if (deepest := max(table["k"])) and deepest in self.plan["k"] and self.subject.kind != "records":
+            notes.append(f"The plan reaches max_depth, {deepest}. A deeper draft may be better still.")
         if eager := len(self.records.filter(c("eager_steps") > 0)):
             notes.append(f"{eager} cells ran steps outside the server's CUDA graphs, which is much slower.")
         for reason, widths in (

@@ -93,10 +93,12 @@ attend(const half_t* qkv, int heads, int kv_heads, const int* lengths, int offse
         const long long row = sequence * rows + (first + query) / group;
         return (row * stride + slot % kv_heads * group + (first + query) % group) * HEAD;
     };
-    auto words = [](const half_t* at) { return reinterpret_cast<const unsigned*>(at); };
     keys += (long long)slot * capacity * HEAD;
     values += (long long)slot * capacity * HEAD;
 
+    // Lanes ask for the warp's first keys and values, a cache line each, while RoPE still runs.
+    const int line = (blockIdx.y * WARPS + warp) * TILE * HEAD + threadIdx.x % 32 * 64;
+    if (threadIdx.x % 32 < HEAD / 4 && line < capacity * HEAD) prefetch(keys + line), prefetch(values + line);
     await_inputs();
     const int start = lengths[sequence] + offset, last = start + (first + count - 1) / group;
     // A lane holds queries g and g + 8. Past the count it repeats the last, and drops the result.

@@ -30,8 +30,17 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, u
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Sixteen bytes that will not be needed again.
+__device__ inline void stream(unsigned (&to)[4], const void* from) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from));
+}
+
+__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // From Hopper on, a kernel is launched while the one before it still runs. Every kernel calls this before
-// it touches memory: it lets the next kernel start up, and waits for the results of the previous one.
+// it touches anything but weights: it lets the next kernel start up, and waits for the results of the previous one.
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -14,6 +14,8 @@ from speccost.engine.ops import LOOKUP_TOKENS, Array, Cache, HeadWeights, Matrix
 from speccost.engine.shape import Shape
 from speccost.errors import Refusal
 
+FILES = ("device.cuh", "rows.cu", "attention.cu", "product.cu")
+OWN_PRODUCT_ROWS, PRODUCT_THREADS = 16, 512  # as in product.cu
 WARPS, TILE = 4, 16  # as in attention.cu
 LARGEST_HEAD = 128  # a block's partial sums must fit in 48 KiB of shared memory
 BLOCKS_PER_PROCESSOR = 2  # attention splits its keys until it has about this many
@@ -29,7 +31,7 @@ def check_shape(shape: Shape) -> None:
 
 @cache
 def source(dtype: str, head_dim: int = LARGEST_HEAD) -> str:
-    files = (Path(__file__).with_name(name).read_text() for name in ("device.cuh", "rows.cu", "attention.cu"))
+    files = (Path(__file__).with_name(name).read_text() for name in FILES)
     return f"#define BFLOAT {int(dtype == 'bfloat16')}\n#define HEAD {head_dim}\n" + "".join(files)
 
 
@@ -73,6 +75,7 @@ class CudaOps(Runtime):
     def random_matrix(self, rows: int, columns: int, scale: float, seed: int) -> Matrix:
         matrix = self.zeros((rows, columns), np.uint16)
         self._run("fill_normal", (8 * self.processors, 1), 256, matrix, rows, columns, scale, seed)
+        self.synchronize()  # add_product reads weights without waiting for the kernel before it
         return matrix
 
     def cache(self, shape: Shape, width: int, capacity: int) -> Cache:
@@ -88,9 +91,15 @@ class CudaOps(Runtime):
         )
 
     def linear(self, x: Array, weight: Matrix, out: Array, add: bool = False) -> None:
+        columns, depth = weight.shape
+        if add and len(x) <= OWN_PRODUCT_ROWS and columns % 16 == depth % 32 == 0:
+            self._run(
+                "add_product", (columns // 16, 1), PRODUCT_THREADS, x, len(x), weight, columns, depth, out
+            )
+            return
         out_dtype = "float32" if out.dtype == np.float32 else self.dtype
         self.product(
-            *map(self.address, (x, weight, out)), (len(x), *weight.shape), self.dtype, out_dtype, add
+            *map(self.address, (x, weight, out)), (len(x), columns, depth), self.dtype, out_dtype, add
         )
 
     def rotate(

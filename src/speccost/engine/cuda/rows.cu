@@ -15,6 +15,8 @@ __device__ inline Pack<T, N> load(const T* from) {
     return *reinterpret_cast<const Pack<T, N>*>(from);
 }
 
+__device__ inline const unsigned* words(const half_t* at) { return reinterpret_cast<const unsigned*>(at); }
+
 __device__ inline void store4(half_t* to, const float (&x)[4]) {
     *reinterpret_cast<Pack<unsigned, 2>*>(to) = {{narrow_pair(x[0], x[1]), narrow_pair(x[2], x[3])}};
 }

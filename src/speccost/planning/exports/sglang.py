@@ -28,7 +28,7 @@ def export(source: Source) -> Exported:
         steps[str(start)] = {"candidate_steps": [tier.k]}
         start = rounded(tier.last) + 1
     return Exported(
-        json.dumps(steps | {"measured_on": source.subject.name}) + "\n",
+        json.dumps(steps | {"origin": source.origin}) + "\n",
         "Run with `--speculative-adaptive --speculative-adaptive-config sglang.json --speculative-num-steps "
         f"{source.deepest} --speculative-eagle-topk 1 --speculative-num-draft-tokens {source.deepest + 1}`. "
         "Only EAGLE and EAGLE3 follow it; with another algorithm SGLang warns and keeps one depth. In that "
