@@ -37,4 +37,4 @@ onstart:
 
 
 onerror:
-    PIPELINE.retire(PIPELINE.sweeps.values())
+    PIPELINE.recover()

@@ -9,7 +9,9 @@ install_once() {
   state="$root $(cat "$root/pyproject.toml" "$root/pins.txt" | cksum)"
   [[ -f $stamp && $(<"$stamp") == "$state" ]] && return
   echo "Installing speccost${1:+[$1]} in $root/.venv" >&2
-  python -m pip install --quiet --constraint "$root/pins.txt" --editable "$wanted"
+  # The pinned torch is built on CUDA 13, so pip must pick an older one beside CUDA 12.
+  grep -v "$([[ $1 == cuda12* ]] && echo '^torch==' || echo '^$')" "$root/pins.txt" >"$root/.venv/pins.txt"
+  python -m pip install --quiet --constraint "$root/.venv/pins.txt" --editable "$wanted"
   echo "$state" >"$stamp"
 }
 

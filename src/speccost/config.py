@@ -2,6 +2,7 @@
 
 import difflib
 import ipaddress
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -21,6 +22,7 @@ from speccost.cards import CARDS
 from speccost.errors import Refusal
 
 MOST_WIDTH, MOST_DEPTH, MOST_CELLS, MOST_CONTEXT = 65_536, 64, 20_000, 1 << 20
+URL = r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?"  # no room for a key
 
 
 def _word(value: Any) -> Any:
@@ -224,13 +226,7 @@ class ServerSubject(LiveSubject):
         if any(word.startswith("--api-key") for word in self.launch or []):
             raise ValueError(f"a key in launch would be recorded; put it in ${self.api_key_env}")
         if self.url:
-            parts = urlsplit(self.url)
-            if (
-                parts.scheme not in ("http", "https")
-                or not parts.hostname
-                or parts.query
-                or "@" in parts.netloc
-            ):
+            if not re.fullmatch(URL, self.url):
                 raise ValueError(f"url needs the form http://host:port, with any key in ${self.api_key_env}")
             if self.gpus and not (self.is_local and isinstance(self.gpus, list)):
                 raise ValueError("with url, gpus must list the GPUs of a server on this machine's loopback")

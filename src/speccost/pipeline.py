@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +16,7 @@ from speccost.config import LocalSubject, ServerSubject, parse_config
 from speccost.devices.discovery import visible_gpus
 from speccost.errors import Refusal
 from speccost.files import digest, read_text
+from speccost.history import History
 from speccost.record import Key, read_cell
 from speccost.request import Request
 from speccost.store import read_stamp
@@ -149,6 +151,13 @@ class Pipeline:
             raise Refusal(
                 f"another run is using {RESULTS.absolute()}. Wait for it, or use --directory"
             ) from None
+
+    def recover(self) -> None:
+        """After a run that failed."""
+        with suppress(OSError):  # such as the full disk that made it fail
+            for sweep in self.sweeps.values():
+                History(sweep).rescue(self.request.since)
+        self.retire(self.sweeps.values())
 
     def retire(self, sweeps: Iterable[Sweep]) -> None:
         """Move aside the tables that no longer match their cells, so that none passes as current."""

@@ -44,6 +44,8 @@ class Project:
         if self.config is not None:
             (self / "my.yaml").write_text(yaml.safe_dump(self.config))
         return [
+            sys.executable,
+            "-m",
             "snakemake",
             *arguments,
             "--cores",

@@ -161,3 +161,7 @@ def cores(wildcards):
 
 def exclusive(wildcards):
     return "--exclusive" if takes_the_cpu(wildcards) else ""
+
+
+def sharing(wildcards):
+    return "excl" if takes_the_cpu(wildcards) else "shared"

@@ -11,6 +11,7 @@ rule measure:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
+        sharing=sharing,
     shell:
         "{JOB} measure {wildcards.subject:q} {resources.gpu} {wildcards.cell} 2>&1 | tee {log:q}"
 
@@ -27,6 +28,7 @@ rule acceptance:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
+        sharing=sharing,
     shell:
         "{JOB} acceptance {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"
 
@@ -43,5 +45,6 @@ rule try_plan:
     resources:
         gpu=gpus,
         slurm_extra=exclusive,
+        sharing=sharing,
     shell:
         "{JOB} confirm {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"

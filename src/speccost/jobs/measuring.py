@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from speccost.errors import Infeasible, Refusal, Vacuous
 from speccost.files import digest
-from speccost.jobs.history import History
+from speccost.history import History
 from speccost.loops import loop_start
 from speccost.provenance import here_and_now
 from speccost.record import Cell, Key, Result, Samples, differences, read_cell, write_cell

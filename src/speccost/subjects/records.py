@@ -65,6 +65,8 @@ def read_run(path: Path) -> Run:
     def result(at: str) -> Result:
         if number(f"{at}_vacuous"):
             return Result(status="vacuous", reason="Metrale recorded it so")
+        if depth and not number(f"{at}_draft_ms") and number(f"{at}_wall_ms"):
+            return Result(status="vacuous", reason="its draft phase was not timed")
         steps, verify_j, draft_j = (number(f"{at}_{key}") for key in ("steps", "verify_j", "draft_j"))
         cell = Result(
             steps=round(steps) if steps is not None and abs(steps) < 1e15 else None,

@@ -22,7 +22,6 @@ class History:
         self._sweep, self._digest = sweep, sweep.digests["cell"]
         self.folder = sweep.folder / "history" / self._digest
         self._notes = sweep.folder / ".notes"
-        self._notes.mkdir(parents=True, exist_ok=True)
 
     def new_path(self, key: Key) -> Path:
         return self.folder / f"{key.stem}.{time.time_ns()}.parquet"
@@ -39,11 +38,19 @@ class History:
         return self._newest(key) if last.exists() and last.read_text() != self._digest else None
 
     def begin(self, key: Key) -> None:
-        self._note(key, "attempt").write_text(self._digest)
+        write_text(self._note(key, "attempt"), self._digest)
 
     def publish(self, key: Key, record: Path) -> None:
         with replacing(self._sweep.cell_path(key)) as scratch:
             shutil.copyfile(record, scratch)
+
+    def rescue(self, since: float) -> None:
+        """Put back the cells finished since then that were deleted along with a failed or cancelled job."""
+        for record in sorted(self.folder.glob("n*.parquet"), reverse=True):
+            key = Key.of(record.stem)
+            if record.stat().st_mtime >= since and not self._sweep.cell_path(key).exists():
+                self.collect(key, since)
+                self.publish(key, record)
 
     def leave(self, key: Key, outcome: Path | Refusal, run: float) -> None:
         """Hand a record, or a failure in this run, to the cell's own job."""
@@ -66,6 +73,7 @@ class History:
     @contextmanager
     def taking_turns(self, key: Key) -> Iterator[None]:
         """One job at a time for the cells that share a set-up."""
+        self._notes.mkdir(parents=True, exist_ok=True)
         with (self._notes / f"k{key.k}_r{key.repeat}.lock").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield

@@ -1,0 +1,32 @@
+# Run with: speccost --cores 8 --configfile THIS_FILE
+# Every key but subjects is at its default.
+subjects:
+  - name: smollm2
+    kind: engine  # engine, server, python or records
+    target: HuggingFaceTB/SmolLM2-360M-Instruct  # a hub name or a folder
+    draft: HuggingFaceTB/SmolLM2-135M-Instruct  # the same, or ngram
+    device: auto  # auto, cpu or cuda
+    context: 256  # tokens in each sequence; a table holds only for its context
+    # prompts: prompts.jsonl  # your own traffic gives your own acceptance
+
+  # - name: my-server
+  #   kind: server
+  #   flavor: vllm  # vllm, sglang, llamacpp or metrale
+  #   launch: [vllm, serve, Qwen/Qwen3-8B]
+  #   draft: Qwen/Qwen3-0.6B
+
+widths: [1, 2, 4, 8]  # sequences in a batch
+max_depth: 3  # drafts in a step, from 0 up to this
+repeats: 1  # 3 or more on a machine whose speed drifts
+energy: auto  # auto, required or off
+search: full  # pruned skips the cells that cannot win
+
+measure:
+  precision: 0.01  # a window closes once its 95% interval is this narrow,
+  max_seconds: 10  # or after this long,
+  min_steps: 20  # but never with fewer steps
+
+plan:
+  objective: latency  # latency, energy, or weights such as {latency: 2, energy: 1}
+  min_gain: 0.01  # what a deeper draft must gain over the choice so far
+  tolerance: {}  # how much worse than k=0 a metric may get, such as {stall: 0.5}

@@ -1,0 +1,40 @@
+"""Whether the client keeps up with 256 streams of 100 tokens a second, against the tests' stand-in server.
+
+The stand-in steps every 10 ms by its own clock, so any other reading is the client's doing.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import ROOT
+
+from speccost.pipeline import Pipeline
+from speccost.request import Request
+
+STEP_MS = 10
+STAND_IN = [
+    sys.executable,
+    str(ROOT / "tests/support/stand_in.py"),
+    "vllm",
+    f"--base-ms={STEP_MS}",
+    "--per-row-ms=0",
+]
+
+if __name__ == "__main__":
+    subject = {
+        "name": "s",
+        "kind": "server",
+        "flavor": "vllm",
+        "launch": ["env", "-C", folder := tempfile.mkdtemp(), *STAND_IN],
+    }
+    config = {"subjects": [subject], "max_depth": 0, "measure": {"min_steps": 500}}
+    with Pipeline(config, Request()).sweeps["s"].kind.open(0, 1, 0, Path(folder)) as bench:
+        for width in (1, 16, 256, 256, 256):
+            began, used = time.perf_counter(), time.process_time()
+            result, _ = bench.measure(width)
+            share = (time.process_time() - used) / (time.perf_counter() - began)
+            print(
+                f"{width:3} streams: {result.wall_ms:.3f} ms ({result.wall_ms / STEP_MS - 1:+.2%}), client at {share:.0%} of a core"
+            )

@@ -1,0 +1,33 @@
+"""What `search: pruned` would have saved on a finished full sweep, and what it would have cost the plan.
+
+python scripts/benchmarks/pruning.py results/NAME/cost_table.parquet [ACCEPTANCE_RATE...]
+"""
+
+import sys
+
+import polars as pl
+
+from speccost.config import Plan
+from speccost.planning.planner import plan, plan_frame
+from speccost.planning.pruning import reason_to_skip
+from speccost.tables.acceptance import from_rates
+
+
+def replay(full):
+    table = full
+    for n, k, tokens in full.filter(pl.col("k") > 0).select("n", "k", "tokens_per_step").iter_rows():
+        if reason := reason_to_skip(table.filter(pl.col("k") < k, n=n), k, tokens, Plan()):
+            skipped = pl.DataFrame({"n": n, "k": k, "status": "skipped", "reason": str(reason)})
+            table = table.update(skipped, on=["n", "k"])
+    ours, best = (plan_frame(plan(each, Plan()))["speedup"] for each in (table, full))
+    return f"{len(table.filter(pl.col('status') != 'skipped'))} of {len(full)} cells, worst loss {(1 - ours / best).max():.2%}"
+
+
+if __name__ == "__main__":
+    full = pl.read_parquet(sys.argv[1])
+    print(f"as measured: {replay(full)}")
+    for rate in map(float, sys.argv[2:]):
+        tokens = from_rates(rate, full["k"].max()).select("k", "tokens_per_step", tokens_per_step_high=None)
+        print(
+            f"acceptance {rate}: {replay(full.drop('tokens_per_step', 'tokens_per_step_high').join(tokens, 'k').sort('n', 'k'))}"
+        )

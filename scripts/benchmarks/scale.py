@@ -1,0 +1,78 @@
+"""What the pipeline itself costs, by the size of the grid.
+
+    python scripts/benchmarks/scale.py [CELLS...]
+
+The step does nothing, so all that is timed is overhead. The last stages are also timed alone, on records
+with the usual 300 steps and with ten times as many.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from random import Random
+
+from common import snakemake
+
+from speccost.pipeline import Pipeline
+from speccost.record import Result, Samples, read_cell, write_cell
+from speccost.request import Request
+from speccost.timing.phases import PHASES
+
+STEP = "def make(width, depth):\n    return lambda stages: __import__('time').sleep(1e-3) or width\n"
+STAGES = ("validate s", "cost_table s", "distributions s", "phases s", "plan s", "backends", "report", "show")
+
+
+def fill(sweep, steps):
+    """Give every cell samples like those of an engine."""
+    rng, samples = Random(0), Samples()
+    for index in range(steps):
+        for stage in ("step", *PHASES):
+            samples.add(index, stage, rng.random())
+    for key in sweep.keys:
+        cell = read_cell(sweep.cell_path(key))
+        wall_ms = 6 + key.k + key.n * (key.k + 1) / 50
+        cell.result = Result(
+            steps=steps, wall_ms=wall_ms, draft_ms=key.k, tokens_per_step=key.k**0.6 + 1, samples_are="steps"
+        )
+        write_cell(sweep.cell_path(key), cell, samples)
+
+
+def time_stage(config, stage):
+    began = time.perf_counter()
+    job = subprocess.Popen(
+        [sys.executable, "-m", "speccost.jobs", json.dumps(config), *stage.split()], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit(f"{stage} failed")
+    return f"{stage.split()[0]} {time.perf_counter() - began:.1f} s {usage.ru_maxrss / 1024:.0f} MiB"
+
+
+def main(cells):
+    depths = 4 if cells < 100 else 8
+    config = {
+        "subjects": [{"name": "s", "kind": "python", "factory": "step.py:make", "device": "cpu"}],
+        "widths": list(range(1, cells // depths + 1)),
+        "max_depth": depths - 1,
+        "measure": {"min_steps": 2, "max_seconds": 1e-3, "warmup_seconds": 0, "max_contention": 1},
+        "energy": "off",
+    }
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("step.py").write_text(STEP)
+        dry, full, again = (snakemake(Path(folder), config, *flags) for flags in (["-n"], [], []))
+        print(
+            f"{cells} cells: dry run {dry:.1f} s, full run {full / cells:.2f} s a cell, no-op rerun {again:.1f} s"
+        )
+        for steps in (300, 3000):
+            fill(Pipeline(config, Request()).sweeps["s"], steps)
+            print(f"  {steps} steps: " + ", ".join(time_stage(config, stage) for stage in STAGES), flush=True)
+
+
+if __name__ == "__main__":
+    for size in sys.argv[1:] or (16, 200, 2000):
+        main(int(size))

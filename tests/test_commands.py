@@ -1,0 +1,152 @@
+"""Installation, the speccost command, stored results, the docs' examples and the GPU check."""
+
+import re
+import shutil
+import site
+import subprocess
+import sys
+import venv
+
+import polars as pl
+import pytest
+import yaml
+from support.project import QUICK, ROOT, STEPS
+
+from speccost import MeasuredModel
+from speccost.record import read_cell
+from speccost.store import FORMAT_VERSION, Stamp, read_table, write_table
+
+STORED = ROOT / "tests/data/format-1"
+
+
+def call(*command, cwd=None, status=0):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def speccost(*arguments, **options):
+    return call(shutil.which("speccost", path=f"{sys.prefix}/bin"), *arguments, **options)
+
+
+@pytest.mark.hub
+def test_the_wheel_runs_in_any_folder(project, tmp_path):
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # the wheel is built from the sdist
+    home = tmp_path / "an env"
+    venv.create(home)
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        home / "bin/python",
+        "install",
+        "--no-deps",
+        *tmp_path.glob("*.whl"),
+    )
+    # The libraries are borrowed. The checkout is not: a path file's folder has its own path files ignored.
+    (next(home.glob("lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
+    program, here = home / "bin/speccost", {"cwd": project.folder}
+
+    assert "smollm2: 16 of 16 cells" in call(program, "-n", **here)
+    call(program, "init", **here)
+    assert "File exists" in call(program, "init", status=2, **here)
+    assert "smollm2: 16 of 16 cells" in call(
+        program, "-n", "--configfile", "speccost.yaml", "--profile", "profiles/slurm", **here
+    )
+    assert "CPU energy meter" in call(program, "doctor", **here)
+
+    shape = {
+        "name": "shape",
+        "kind": "engine",
+        "target": "llama-3.1-8b",
+        "weights": "random",
+        "context": 99_999,
+    }
+    project.config["subjects"] = [
+        STEPS | {"device": "cpu"},
+        shape | {"widths": 512, "max_depth": 0, "device": "cpu"},
+    ]
+    project.command()
+    (project / "fail_n2_k1").touch()
+    output = call(program, "--cores", "8", "--configfile", "my.yaml", status=1, **here)
+    assert "again: speccost --cores 1 -f results/s/cells/n2_k1_r1.parquet --configfile my.yaml\n" in output
+    (project / "fail_n2_k1").unlink()
+    output = call(program, "--cores", "8", "--configfile", "my.yaml", **here)
+    assert str(ROOT / "src") not in output and (project / "results/report.html").exists()
+
+
+def test_the_workflow_as_a_module(project):
+    (block,) = re.findall(r"```snakemake\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    (project / "Snakefile").write_text(block)
+    project.config = {"speccost": project.config | {"widths": [1]}, "other": 1}
+    assert "the depth to run" in project.run("--snakefile", str(project / "Snakefile"))
+    assert project.take_measured() == [(1, 0), (1, 1)]
+
+
+def test_format_1_opens_whole(project):
+    shutil.copytree(STORED / "results", project / "results")
+    files = list((project / "results").rglob("*.parquet"))
+    assert all(read_table(file)[0].num_rows for file in files)
+    cells = {file: file.read_bytes() for file in files if file.parent.name == "cells"}
+    assert len(cells) == 4 and all(read_cell(file).result.step_j["counter"] > 0 for file in cells)
+    model = MeasuredModel.load(project / "results/llama-8b/cost_table.parquet")
+    assert model.cost(1, 0).latency == project.table(subject="llama-8b")["wall_ms"][0]
+
+    # Today's code rebuilds the same tables from the stored cells, and measures nothing.
+    project.config = yaml.safe_load((STORED / "config.yaml").read_text())
+    project.run("results/llama-8b/plan.parquet", "results/llama-8b/phases.parquet", "-R", "validate")
+    for name in ("cost_table", "phases", "plan"):
+        stored = pl.read_parquet(STORED / f"results/llama-8b/{name}.parquet")
+        assert project.table(name, "llama-8b").select(stored.columns).equals(stored)
+    assert all(file.read_bytes() == content for file, content in cells.items())
+
+
+def test_compare_marks_what_differs_by_more_than_the_noise(tmp_path, monkeypatch):
+    changed = shutil.copytree(STORED / "results", tmp_path / "b") / "llama-8b/cost_table.parquet"
+    assert "0 cells differ" in speccost("compare", STORED, tmp_path / "b", "--check")
+    table, (digest, provenance) = read_table(changed)
+    slower = pl.DataFrame(table).with_columns(
+        pl.col("wall_ms", "wall_ms_high") * pl.Series([1.05, 1.002, 1, 1])
+    )
+    provenance["setup"]["driver"] = "999"
+    write_table(changed, slower.head(3).to_arrow(), Stamp(digest, provenance))
+    output = speccost("compare", STORED, changed.parent, "--check", status=1)
+    assert all(text in output for text in ("2 cells differ", "+5.0%", "measured to absent", "driver ('999'"))
+    speccost("compare", STORED, changed.parent)
+    assert "there is no cost_table" in speccost("compare", STORED, tmp_path / "absent", status=2)
+    monkeypatch.setattr("speccost.store.FORMAT_VERSION", FORMAT_VERSION + 1)
+    write_table(changed, table, Stamp(digest, provenance))
+    assert "upgrade speccost" in speccost("compare", STORED, changed.parent, status=2)
+
+
+def test_the_docs_python_examples_run(project, monkeypatch):
+    shutil.copytree(STORED / "results", project / "results")
+    monkeypatch.chdir(project.folder)
+    *examples, factory = (
+        block
+        for page in ("docs/api.md", "config/README.md")
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    )
+    assert len(examples) >= 3
+    for example in examples:
+        exec(example, {})
+    (project / "steps.py").write_text(factory)
+    project.run("results/s/cost_table.csv")
+    assert project.table()["draft_ms"][1] > 0
+
+
+def test_the_gpu_check_runs_on_a_cpu(tmp_path, pair):
+    subject = {"name": "tiny", "kind": "engine", "target": pair[0], "draft": pair[0], "weights": "random"}
+    config = {
+        "subjects": [subject | {"device": "cpu", "context": 16}],
+        "widths": [1],
+        "max_depth": 1,
+        "measure": QUICK,
+    }
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(config))
+    output = call(ROOT / "scripts/check-gpu", tmp_path / "out", "--config", tmp_path / "tiny.yaml")
+    assert all(
+        text in output for text in ("The CPU, not a GPU", "Two sweeps", "eager transformers", "torch.compile")
+    )
+    assert len(list((tmp_path / "out").iterdir())) <= 8

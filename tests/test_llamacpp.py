@@ -1,0 +1,109 @@
+"""A real llama-server, with a tiny generated pair of models."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+from support import models
+from support.project import QUICK, ROOT, wait_for
+from support.servers import free_port, serving
+
+from speccost.subjects.server.client import Client, Unreachable
+
+pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
+TABLE = "results/s/cost_table.csv"
+
+
+@pytest.fixture(scope="module")
+def ggufs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 32}
+    target = models.build(num_hidden_layers=4, **sizes)
+    for name, model in (("draft", models.blurred(target, 0.002)), ("target", target)):
+        with torch.no_grad():
+            model.lm_head.weight[94:] = 0  # only printable ASCII, which is a chunk a token
+        source = models.save(model, folder / name)
+        subprocess.run(
+            [sys.executable, ROOT / "scripts/to_gguf.py", source, folder / f"{name}.gguf"], check=True
+        )
+    return str(folder / "target.gguf"), str(folder / "draft.gguf")
+
+
+def subject(project, ggufs, slots):
+    command = [
+        "llama-server",
+        "-m",
+        ggufs[0],
+        "-np",
+        slots,
+        "-c",
+        1024 * slots,
+        "-t",
+        1,
+        "-td",
+        1,
+        "--offline",
+    ]
+    keys = {"launch": command, "draft": ggufs[1], "context": 64, "acceptance_steps": 100}
+    project.config["subjects"] = [{"name": "s", "kind": "server", "flavor": "llamacpp"} | keys]
+    project.config["measure"] = QUICK | {"min_steps": 30, "timeout_seconds": 60}
+    return project.config["subjects"][0]
+
+
+def test_a_sweep_with_fewer_slots_than_its_widest_batch(project, ggufs):
+    subject(project, ggufs, slots=3)
+    project.config |= {"widths": [1, 3, 4], "max_depth": 2}
+    assert "the server has 3 slots; raise -np" in project.run()
+    table = project.table()
+    assert table["status"].to_list() == ["measured"] * 6 + ["infeasible"] * 3
+    assert table["draft_ms"][:3].to_list() == [0, None, None]
+    plain, one, two = table["tokens_per_step"][:3]
+    assert plain == 1 < one < 2 and one < two < 3
+    assert project.table("records")["steps"].min() >= 30
+    assert sorted(log.stem for log in (project / "logs/s").glob("server*")) == [
+        f"server_k{k}_r1" for k in range(3)
+    ]
+    assert (project / "results/report.html").exists()
+
+
+def test_a_server_killed_mid_window_leaves_no_record(project, ggufs):
+    subject(project, ggufs, slots=1)
+    project.config |= {"widths": [1], "max_depth": 0}
+    project.config["measure"]["min_steps"] = 900
+    run = project.start(project.command())
+    (server,) = wait_for(
+        lambda: [each for each in psutil.Process(run.pid).children(True) if each.name() == "llama-server"]
+    )
+    client = Client(f"http://127.0.0.1:{server.cmdline()[-1]}", "NO_KEY", 10)
+
+    def is_decoding():
+        with suppress(Unreachable):
+            return client.metrics().count("llamacpp:n_decode_total") > 100
+
+    wait_for(is_decoding)
+    server.kill()
+    assert "cell n=1 k=0 is vacuous" in project.finish(run, succeeds=False)
+    assert not list((project / "results/s").glob("cells/*"))
+
+
+@pytest.mark.parametrize(("stated", "most", "seen"), [(1, 2, 2), (0, 0, 1)])
+def test_a_server_started_at_the_wrong_depth_is_caught(project, ggufs, stated, most, seen):
+    """With a draft model loaded, a most of 0 still drafts one token."""
+    config, port = subject(project, ggufs, slots=2), free_port()
+    drafting = [
+        "-md",
+        ggufs[1],
+        "--spec-type",
+        "draft-simple",
+        "--spec-draft-n-max",
+        most,
+        "--spec-draft-p-min",
+        0,
+    ]
+    with serving([*config.pop("launch"), "--metrics", *drafting], project.folder, port):
+        config |= {"url": f"http://127.0.0.1:{port}", "depth": stated}
+        assert f"the server runs at depth {seen}, not {stated}" in project.fail()

@@ -1,0 +1,48 @@
+"""The report in a real browser."""
+
+import json
+import shutil
+
+import pytest
+from support.project import ROOT, STEPS
+
+HOSTILE = "<img src=x onerror=alert(1)> $x$ [red]"
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_the_report_answers_first_loads_nothing_and_keeps_text_as_text(project):
+    from playwright.sync_api import sync_playwright
+
+    for file in (ROOT / "tests/data/gb10").iterdir():
+        (project / file.name).write_text(file.read_text().replace('"gb10"', json.dumps(HOSTILE)))
+    project.config |= {"subjects": [{"name": "gb10", "kind": "records", "files": "k*.json"}, STEPS]}
+    assert HOSTILE in project.run()
+    assert project.table("backends", ".").select("n", "subject").rows() == [
+        (1, "s"),
+        (2, "s"),
+        (4, "gb10"),
+        (8, "gb10"),
+    ]
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        ).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url := (project / "results/report.html").as_uri())
+        assert requests == [url]
+        metered, other = page.locator(".answer-section").all()
+        assert metered.locator("h2").inner_text() == f"gb10 on {HOSTILE}"
+        assert page.locator("table").first.locator("tbody tr").first.inner_text().split() == [
+            "1",
+            "3",
+            "1.77x",
+            "1.86x",
+        ]
+        assert json.loads(metered.locator("pre").first.inner_text())["num_speculative_tokens"] == 3
+        assert ("Time only" in other.inner_text()) == (project.table()["step_j"][0] is None)
+        widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
+        assert len(widths) == page.locator("figure").count() >= 13 and min(widths) > 0
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
