@@ -11,24 +11,28 @@ include: "workflow/rules/plan.smk"
 include: "workflow/rules/report.smk"
 
 
+# The whole pipeline. It ends by printing the tables and the answer, also when nothing had to be made.
 rule all:
     default_target: True
-    """The whole pipeline. It ends by printing the tables and the answer, also when nothing had to be made."""
     input:
         everything,
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} show"
+        "{params.job} show"
 
 
+# The same, with the plan tried on prompts that the sweep did not use.
 rule confirm:
-    """The whole pipeline, and the plan tried on prompts that the sweep did not use."""
     input:
         everything,
         confirmations,
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} show"
+        "{params.job} show"
 
 
 onstart:

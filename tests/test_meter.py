@@ -25,7 +25,7 @@ class Card:
 
     tick_s, mean_w = 0.1, 450
 
-    def __init__(self, phase, step_s=0.0073, reset_at=math.inf):
+    def __init__(self, phase, step_s=0.00761, reset_at=math.inf):
         self.now, self.phase, self.reset_at, self.reads = 0.0, phase, reset_at, []
         times = np.arange(0, 6, 1e-4)
         watts = np.where(times % step_s < step_s / 4, 300, 500) * np.clip(0.2 + times * 4, 0, 1)
@@ -63,6 +63,12 @@ def test_the_counter_is_right_wherever_its_ticks_fall(phase):
 def test_steps_in_time_with_the_sampling_fool_only_instant_power():
     watts = joules_over([Card(0.08, step_s=0.1).measure()], 1000)
     assert watts["counter"] == pytest.approx(450, rel=0.002) and watts["power"] < 0.9 * 450
+
+
+def test_a_counter_without_ticks_or_power_as_rapl_is():
+    card = Card(0)
+    card.tick_s, card.joules, card.watts = 0, lambda: card.energy(card.now), lambda: None
+    assert joules_over([card.measure()], 1000) == {"counter": pytest.approx(450, rel=0.002)}
 
 
 def test_a_reset_counter_is_vacuous():

@@ -176,3 +176,9 @@ def test_a_config_as_windows_saves_it_with_widths_from_the_command_line(project)
         (1, None, None),
         (2, None, None),
     ]
+
+
+def test_a_measurements_threads_come_from_the_config_and_not_from_cores(project):
+    project.config["subjects"] = [STEPS | {"threads": 1}]
+    project.run("results/s/cells/n1_k0_r1.parquet")
+    assert {event["threads"] for event in project.trail()} == {1}

@@ -79,7 +79,8 @@ GPU_STEP = """
 import cupy
 
 def make(width, depth):
-    busy = cupy.RawKernel('extern "C" __global__ void spin() { for (int i = 0; i < 40; i++) __nanosleep(500000); }', "spin")
+    code = 'extern "C" __global__ void spin() { for (int i = 0; i < 40; i++) __nanosleep(500000); }'
+    busy = cupy.RawKernel(code, "spin")
     def step(stages):
         with stages.measure("verify"):
             busy((1,), (1,), ())

@@ -35,6 +35,7 @@ if __name__ == "__main__":
             began, used = time.perf_counter(), time.process_time()
             result, _ = bench.measure(width)
             share = (time.process_time() - used) / (time.perf_counter() - began)
+            error = result.wall_ms / STEP_MS - 1
             print(
-                f"{width:3} streams: {result.wall_ms:.3f} ms ({result.wall_ms / STEP_MS - 1:+.2%}), client at {share:.0%} of a core"
+                f"{width:3} streams: {result.wall_ms:.3f} ms ({error:+.2%}), client at {share:.0%} of a core"
             )

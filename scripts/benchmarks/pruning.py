@@ -20,7 +20,7 @@ def replay(full):
             skipped = pl.DataFrame({"n": n, "k": k, "status": "skipped", "reason": str(reason)})
             table = table.update(skipped, on=["n", "k"])
     ours, best = (plan_frame(plan(each, Plan()))["speedup"] for each in (table, full))
-    return f"{len(table.filter(pl.col('status') != 'skipped'))} of {len(full)} cells, worst loss {(1 - ours / best).max():.2%}"
+    return f"{(table['status'] != 'skipped').sum()} of {len(full)} cells, worst loss {(1 - ours / best).max():.2%}"
 
 
 if __name__ == "__main__":
@@ -28,6 +28,5 @@ if __name__ == "__main__":
     print(f"as measured: {replay(full)}")
     for rate in map(float, sys.argv[2:]):
         tokens = from_rates(rate, full["k"].max()).select("k", "tokens_per_step", tokens_per_step_high=None)
-        print(
-            f"acceptance {rate}: {replay(full.drop('tokens_per_step', 'tokens_per_step_high').join(tokens, 'k').sort('n', 'k'))}"
-        )
+        table = full.drop("tokens_per_step", "tokens_per_step_high").join(tokens, "k").sort("n", "k")
+        print(f"acceptance {rate}: {replay(table)}")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -41,6 +42,8 @@ def run(arguments: list[str]) -> int:
         str(home / word) if word.startswith("profiles/") and not Path(word).exists() else word
         for word in arguments
     ]
+    if not any(re.match(r"--(cores|jobs|profile|executor)|-[cje]", word) for word in words):
+        words.insert(0, "--cores=all")
     os.environ.setdefault("SPECCOST_PROGRAM", "speccost")
     snakefile = f"--snakefile={home / 'Snakefile'}"
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", snakefile, *words])

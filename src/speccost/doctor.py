@@ -14,7 +14,7 @@ SERVERS = {"vLLM": "vllm", "SGLang": "sglang", "llama.cpp": "llama-server", "Met
 
 def _gpus() -> Iterator[str]:
     if not (gpus := visible_gpus()):
-        yield "GPU: none, so `device: auto` measures the CPU. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        yield "GPU: none, so `device: auto` measures the CPU. If you have one, see nvidia-smi and CUDA_VISIBLE_DEVICES"
         return
     for index, gpu in enumerate(gpus):
         yield f"GPU {index}: {gpu.name}; energy meter: {gpu_meter([gpu])[1]}"

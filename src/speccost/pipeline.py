@@ -177,9 +177,8 @@ class Pipeline:
         lines = []
         for sweep in self.sweeps.values():
             pending = self.pending(sweep)
-            lines.append(
-                f"{sweep.name}: {len(pending)} of {len(sweep.keys)} cells to measure{self._duration(sweep, len(pending))}"
-            )
+            duration = self._duration(sweep, len(pending))
+            lines.append(f"{sweep.name}: {len(pending)} of {len(sweep.keys)} cells to measure{duration}")
             lines += [f"  {' '.join(key.stem for key in pending)}"] * bool(pending)
         return "\n".join(lines)
 

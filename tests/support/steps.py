@@ -10,13 +10,19 @@ import sys
 import time
 from pathlib import Path
 
+import numpy  # noqa: F401  (for its thread pool)
+from threadpoolctl import threadpool_info
+
 
 def make(width, depth):
+    threads = max(pool["num_threads"] for pool in threadpool_info())
+
     def flag(name):
         return Path(f"{name}_n{width}_k{depth}").exists() or Path(name).exists()
 
     def note(event):
         cell = {"n": width, "k": depth, "event": event, "at": time.time(), "pid": os.getpid()}
+        cell["threads"] = threads
         with Path(os.environ.get("TRAIL", "trail.jsonl")).open("a") as trail:
             trail.write(json.dumps(cell | {"gpu": os.environ["CUDA_VISIBLE_DEVICES"]}) + "\n")
 

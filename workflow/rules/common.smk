@@ -5,11 +5,10 @@ import re
 import sys
 import time
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from snakemake.logging import logger
-from snakemake.settings.enums import RerunTrigger
 
 from speccost.errors import Refusal
 from speccost.pipeline import Pipeline, with_default_subjects
@@ -57,15 +56,21 @@ def make_request():
     )
 
 
+def unless_ours(changes, job, *arguments):
+    """A workflow that uses this one as a module keeps its own rerun triggers."""
+    return () if job.params.get("job") == PIPELINE.job else changes(job, *arguments)
+
+
 def start():
     PIPELINE.request = make_request()
     pending = sum(len(PIPELINE.pending(sweep)) for sweep in PIPELINE.sweeps.values())
     replace(PIPELINE.request, pending=pending).export()
     if not PIPELINE.request.on_cluster and "gpu" not in workflow.global_resources:
         workflow.global_resources["gpu"] = PIPELINE.gpu_limit()
-    # Each file says what settings made it, which holds even when .snakemake is gone. So a changed
-    # command line or list of inputs voids no measurement.
-    workflow.dag_settings.rerun_triggers = {RerunTrigger.MTIME}
+    # Each file says what settings made it, which holds even when .snakemake is gone. So that decides what
+    # is stale, and a changed command line or list of inputs voids no measurement.
+    for trigger in ("params_changed", "input_changed", "code_changed"):
+        setattr(workflow.persistence, trigger, partial(unless_ours, getattr(workflow.persistence, trigger)))
     workflow.dag.forcefiles.update(PIPELINE.stale())
     if workflow.dryrun:
         print(PIPELINE.estimate())
@@ -93,7 +98,6 @@ def hush():
 
 PIPELINE = refusing(lambda: Pipeline(with_default_subjects(config, DEFAULTS), Request.inherited()))
 refusing(PIPELINE.check_grids)
-JOB = PIPELINE.job
 
 
 wildcard_constraints:

@@ -12,8 +12,10 @@ rule measure:
         gpu=gpus,
         slurm_extra=exclusive,
         sharing=sharing,
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} measure {wildcards.subject:q} {resources.gpu} {wildcards.cell} 2>&1 | tee {log:q}"
+        "{params.job} measure {wildcards.subject:q} {resources.gpu} {wildcards.cell} 2>&1 | tee {log:q}"
 
 
 rule acceptance:
@@ -29,8 +31,10 @@ rule acceptance:
         gpu=gpus,
         slurm_extra=exclusive,
         sharing=sharing,
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} acceptance {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"
+        "{params.job} acceptance {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"
 
 
 rule try_plan:
@@ -46,5 +50,7 @@ rule try_plan:
         gpu=gpus,
         slurm_extra=exclusive,
         sharing=sharing,
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} confirm {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"
+        "{params.job} confirm {wildcards.subject:q} {resources.gpu} 2>&1 | tee {log:q}"

@@ -10,9 +10,11 @@ rule plan:
         exports="results/{subject}/export/README.md",
     log:
         "logs/{subject}/plan.log",
+    params:
+        job=PIPELINE.job,
     localrule: True
     shell:
-        "{JOB} plan {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} plan {wildcards.subject:q} 2>&1 | tee {log:q}"
 
 
 rule backends:
@@ -23,6 +25,8 @@ rule backends:
         "results/backends.parquet",
     log:
         "logs/backends.log",
+    params:
+        job=PIPELINE.job,
     localrule: True
     shell:
-        "{JOB} backends 2>&1 | tee {log:q}"
+        "{params.job} backends 2>&1 | tee {log:q}"

@@ -8,6 +8,8 @@ rule report:
         "results/report.html",
     log:
         "logs/report.log",
+    params:
+        job=PIPELINE.job,
     localrule: True
     shell:
-        "{JOB} report 2>&1 | tee {log:q}"
+        "{params.job} report 2>&1 | tee {log:q}"

@@ -7,5 +7,7 @@ rule sweep:
     log:
         "logs/{subject}/sweep.log",
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} sweep {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} sweep {wildcards.subject:q} 2>&1 | tee {log:q}"

@@ -7,8 +7,10 @@ rule validate:
     log:
         "logs/{subject}/validate.log",
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} validate {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} validate {wildcards.subject:q} 2>&1 | tee {log:q}"
 
 
 rule cost_table:
@@ -22,8 +24,10 @@ rule cost_table:
     log:
         "logs/{subject}/cost_table.log",
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} cost_table {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} cost_table {wildcards.subject:q} 2>&1 | tee {log:q}"
 
 
 rule distributions:
@@ -36,8 +40,10 @@ rule distributions:
     log:
         "logs/{subject}/distributions.log",
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} distributions {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} distributions {wildcards.subject:q} 2>&1 | tee {log:q}"
 
 
 rule phases:
@@ -50,5 +56,7 @@ rule phases:
     log:
         "logs/{subject}/phases.log",
     localrule: True
+    params:
+        job=PIPELINE.job,
     shell:
-        "{JOB} phases {wildcards.subject:q} 2>&1 | tee {log:q}"
+        "{params.job} phases {wildcards.subject:q} 2>&1 | tee {log:q}"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_limits
 
 from speccost.devices.device import Device
 from speccost.devices.locks import hold_cpu
@@ -125,5 +126,6 @@ def lease_cpu(threads: int | None, max_contention: float) -> Iterator[Device]:
         # Snakemake sets these from --cores, which must not change a measurement.
         threads = threads or usable_cores()
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)), CUDA_VISIBLE_DEVICES="")
+        threadpool_limits(threads)  # the libraries that have already read those variables
         setup = {"device": cpu_name(), "threads": threads}
         yield Cpu(setup, *cpu_meter(), locks=[lock], max_contention=max_contention)

@@ -96,7 +96,8 @@ def show(pipeline: Pipeline) -> None:
             pipeline.retire([sweep])
             depths = ", ".join(str(depth) for depth in sorted({key.k for key in waiting}))
             print(
-                f"\n{sweep.name}: no table yet. Restart the server at each of depths {depths}, set `depth` to match, and run again."
+                f"\n{sweep.name}: no table yet. Restart the server at each of depths {depths}, "
+                "set `depth` to match, and run again."
             )
         else:
             print_findings(_findings(sweep))

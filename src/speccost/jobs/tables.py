@@ -102,6 +102,13 @@ def _acceptance(sweep: Sweep, records: pl.DataFrame) -> tuple[pl.DataFrame | Non
 
 def cost_table(sweep: Sweep, request: Request) -> None:
     records = load(sweep, "records")
+    if sweep.is_traced:
+        cells, traced = (
+            read_stamp(sweep.path(name)).provenance["setup"] for name in ("records", "acceptance")
+        )
+        if any(cells.get(key) != traced.get(key) for key in ("model_revision", "draft_revision")):
+            again = request.command("-R", str(sweep.path("acceptance")))
+            raise Refusal(f"{sweep.name}: acceptance is of another model revision. Measure it again: {again}")
     table = cost.cost_table(records, *_acceptance(sweep, records))
     save(sweep, "cost_table", table)
     write_text(sweep.folder / "cost_table.csv", table.write_csv())

@@ -149,7 +149,8 @@ def charts(findings: Findings) -> Iterator[tuple[str, str, bool]]:
         "speedup": "Speed against k=0. The planned depth is outlined.",
         "wall_ms": "Milliseconds per step.",
         "step_j": "Joules per step.",
-        "break_even": "Break-even acceptance rate: a drafter must beat it to pay. A dash above k=0 means that no rate would, or that the cell has no cost.",
+        "break_even": "Break-even acceptance rate: a drafter must beat it to pay. "
+        "A dash above k=0 means that no rate would, or that the cell has no cost.",
     }
     for column, caption in maps.items():
         if (drafting if column == "speedup" else cells)[column].is_not_null().any():

@@ -140,7 +140,8 @@ class Findings:
         precision = self.provenance["settings"].get("measure", {}).get("precision", math.inf)
         if loose := len(self.cells.filter(c("wall_ms_high") > c("wall_ms") * (1 + precision))):
             notes.append(
-                f"{loose} of {len(self.cells)} cells did not reach ±{100 * precision:g}%; their intervals say how close they came."
+                f"{loose} of {len(self.cells)} cells did not reach ±{100 * precision:g}%; "
+                "their intervals say how close they came."
             )
         # One window's interval cannot see a machine that was slow for the whole window. A neighbour can.
         if len(odd := self.cells.filter(c("wall_ms_low") > SUSPECT * c("wall_ms_high").shift(-1).over("k"))):

@@ -138,7 +138,7 @@ class ServerKind(Kind[ServerSubject]):
             room = described.slot_tokens - round(1.1 * subject.context) - 8 if described.slot_tokens else None
             if room is not None and room < 16:
                 raise Refusal(
-                    f"context {subject.context} leaves no room in the server's {described.slot_tokens} tokens a sequence"
+                    f"context {subject.context} leaves no room in a slot of {described.slot_tokens} tokens"
                 )
             workload = Workload(
                 client, flavor, described.setup["model"], prompts, subject.context, self.config.seed
