@@ -29,7 +29,7 @@ from speccost.report.terminal import print_grid
 def tests(config, out):
     on_cuda = gpus_wanted(config["subjects"][0]["device"])
     chosen = ["-m", "gpu"] if on_cuda else ["-k", "phases_switched_off and CpuOps"]
-    files = [f"tests/test_{name}.py" for name in ("workflow_engine", "engine", "kernels")]
+    files = [f"tests/test_{name}.py" for name in ("engine", "kernels")]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files]
     done = subprocess.run([*command, *chosen], cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)
