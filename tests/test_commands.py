@@ -10,6 +10,7 @@ import venv
 import polars as pl
 import pytest
 import yaml
+from polars.testing import assert_frame_equal
 from support.project import QUICK, ROOT, STEPS
 
 from speccost import MeasuredModel
@@ -98,7 +99,7 @@ def test_format_1_opens_whole(project):
     project.run("results/llama-8b/plan.parquet", "results/llama-8b/phases.parquet", "-R", "validate")
     for name in ("cost_table", "phases", "plan"):
         stored = pl.read_parquet(STORED / f"results/llama-8b/{name}.parquet")
-        assert project.table(name, "llama-8b").select(stored.columns).equals(stored)
+        assert_frame_equal(project.table(name, "llama-8b").select(stored.columns), stored, rel_tol=1e-9)
     assert all(file.read_bytes() == content for file, content in cells.items())
 
 

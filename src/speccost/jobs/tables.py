@@ -1,5 +1,6 @@
 """The jobs from the grid to the tables."""
 
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
@@ -114,17 +115,24 @@ def cost_table(sweep: Sweep, request: Request) -> None:
     write_text(sweep.folder / "cost_table.csv", table.write_csv())
 
 
-def _samples(sweep: Sweep) -> pl.DataFrame:
-    tables = [read_table(sweep.cell_path(key))[0].select(SAMPLES.names) for key in sweep.keys]
-    return pl.DataFrame(pa.concat_tables(tables))
+def _summarise(
+    sweep: Sweep, name: str, summary: Callable[[pl.DataFrame, pl.DataFrame], pl.DataFrame]
+) -> None:
+    """A width at a time, so that a large grid's samples are never all in memory."""
+    frames = []
+    for records in load(sweep, "records").partition_by("n"):
+        keys = (Key(*row) for row in records.select(Key._fields).iter_rows())
+        tables = [read_table(sweep.cell_path(key))[0].select(SAMPLES.names) for key in keys]
+        frames.append(summary(pl.DataFrame(pa.concat_tables(tables)), records))
+    save(sweep, name, pl.concat(frames))
 
 
 def distributions(sweep: Sweep, request: Request) -> None:
-    save(sweep, "distributions", sampled.distributions(_samples(sweep), load(sweep, "records")))
+    _summarise(sweep, "distributions", sampled.distributions)
 
 
 def phases(sweep: Sweep, request: Request) -> None:
-    save(sweep, "phases", sampled.phases(_samples(sweep), load(sweep, "records")))
+    _summarise(sweep, "phases", sampled.phases)
 
 
 def reason_to_prune(sweep: Sweep, key: Key) -> str | None:
