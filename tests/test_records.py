@@ -41,6 +41,10 @@ def test_the_gb10_grid_gives_its_table_and_plans(project):
     project.run()
     assert project.table("plan")["k"].to_list() == [3, 2, 3, 1]
 
+    narrow = project / "runs/k0.json"
+    narrow.write_text(narrow.read_text().replace('"n1_wall_ms": 80.02', '"n1_wall_ms": 99.0'))
+    assert "Suspect: n=1 k=0 cost more than a wider batch" in project.run()
+
     (project / "runs/k1.json").unlink()
     assert "cell n=8 k=1 is a hole in the grid" in project.fail()
     assert not (project / "results/s/cost_table.csv").exists()

@@ -65,11 +65,12 @@ def test_a_sweep_starts_the_server_once_a_depth(project, flavor):
         ("stranger", "a prefill fell inside the window"),
         ("preempt", "preempted inside the window"),
         ("reset", "went backwards"),
+        ("plain_steps", "decoded plainly for part of the window"),
         ("cached", "came from the prefix cache"),
     ],
 )
 def test_an_unsteady_window_is_vacuous(project, fault, message):
-    launch(project, "vllm")
+    launch(project, "metrale" if fault == "plain_steps" else "vllm")
     (project / fault).touch()
     output = project.fail(CELL)
     assert "cell n=2 k=1 is vacuous" in output and message in output

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from speccost.devices.cpu import cpu_meter, cpu_name, free_memory, usable_cores
+from speccost.devices.cpu import cpu_meter, cpu_name, total_memory, usable_cores
 from speccost.devices.discovery import require_cupy, visible_gpus
 from speccost.devices.gpu import gpu_meter
 from speccost.errors import Refusal
@@ -24,7 +24,7 @@ def _gpus() -> Iterator[str]:
 
 def doctor() -> int:
     """Non-zero if there is a GPU that cannot be used."""
-    print(f"CPU: {cpu_name()}, {usable_cores()} cores, {free_memory() / 2**30:.1f} GiB free")
+    print(f"CPU: {cpu_name()}, {usable_cores()} cores, {total_memory() / 2**30:.1f} GiB")
     sensors, meter = cpu_meter()
     print(f"CPU energy meter: {meter}" + ". CPU sweeps will be time-only" * (not sensors))
     if "may not read" in meter:

@@ -77,9 +77,8 @@ class Pipeline:
             path for sweep in self.sweeps.values() for path in (str(sweep.path("sweep")), *self.cells(sweep))
         ]
         for sweep in self.complete:
-            paths += [str(sweep.folder / name) for name in DERIVED if name != "export"] + self.acceptance(
-                sweep
-            )
+            paths += [str(sweep.folder / name) for name in DERIVED if name != "export"]
+            paths += [str(sweep.folder / "export/README.md"), *self.acceptance(sweep)]
         return paths + [str(BACKENDS), str(REPORT)] * bool(self.complete)
 
     def acceptance(self, sweep: Sweep) -> list[str]:
@@ -92,14 +91,10 @@ class Pipeline:
                 # A cell that cannot be read is left for validation to name, not overwritten.
                 if sweep.kind.can_measure(key) and not sweep.current(key) and _is_cell(sweep.cell_path(key)):
                     yield str(sweep.cell_path(key))
-            for name in (
-                "sweep",
-                *["acceptance"] * sweep.is_traced,
-                *[*TABLES, "plan"] * (sweep in self.complete),
-            ):
+            for name in ("sweep", "acceptance", *TABLES, "plan", "confirm"):
                 if _is_stale(sweep.path(name), sweep.digests[name]):
                     yield str(sweep.path(name))
-            if sweep in self.complete and not all(map(sweep.current, sweep.keys)):
+            if not all(map(sweep.current, sweep.keys)):
                 yield str(sweep.path("records"))
         if self.complete and _is_stale(BACKENDS, self.digest):
             yield str(BACKENDS)

@@ -96,6 +96,7 @@ class Server:
                 self.emit(request, kept + 1)
                 self.count.update(tokens=kept + 1, drafts=depth > 0, drafted=depth, accepted=kept)
                 self.verified[kept] += depth > 0
+                self.count.update(tokens=Path("plain_steps").exists())
             if width:
                 self.count.update(steps=1, draft_s=DRAFT_MS * depth / 1e3)
                 self.count.update(prefilled=7 * Path("stranger").exists(), preempted=Path("preempt").exists())

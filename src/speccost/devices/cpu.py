@@ -14,10 +14,11 @@ from threadpoolctl import threadpool_limits
 
 from speccost.devices.device import Device
 from speccost.devices.locks import hold_cpu
-from speccost.errors import Disturbed
+from speccost.errors import Disturbed, Refusal
 from speccost.record import Telemetry
 
 POWERCAP = Path("/sys/class/powercap")
+USABLE_MEMORY = 0.8  # of the total, on a machine that is otherwise idle
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -73,11 +74,22 @@ def usable_cores() -> int:
     return cores
 
 
-def free_memory() -> int:
-    free: int = psutil.virtual_memory().available
+def total_memory() -> int:
+    total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def require_memory(needed: int) -> None:
+    """Ask first, because Linux grants more memory than it has, and then kills in place of raising."""
+    total = total_memory()
+    if needed <= (free := min(psutil.virtual_memory().available, total)):
+        return
+    said = f"needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} of {total / 2**30:.1f} GiB are free"
+    if needed > USABLE_MEMORY * total:
+        raise MemoryError(said)
+    raise Refusal(f"it {said}. Stop what holds the rest")
 
 
 def own_processes() -> list[psutil.Process]:

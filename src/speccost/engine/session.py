@@ -1,6 +1,5 @@
 """A target and its drafter, loaded on one device."""
 
-from importlib.metadata import version
 from typing import Literal, NamedTuple
 
 from speccost.engine.checkpoint import Checkpoint
@@ -34,7 +33,10 @@ def make_ops(dtype: str, on_cuda: bool) -> Ops:
 def libraries(on_cuda: bool) -> dict[str, str]:
     """The versions that decide how fast the ops run."""
     if not on_cuda:
-        return {"numba": version("numba")}
+        import numba
+
+        numba.get_num_threads()  # starts the threads, and so picks their library
+        return {"numba": numba.__version__, "threading": numba.threading_layer()}
     import cupy
 
     from speccost.engine.cuda.cublas import cublas_version

@@ -1,22 +1,20 @@
 """python -m speccost.jobs CONFIG_JSON STAGE [SUBJECT [GPUS [CELL]]]"""
 
+import faulthandler
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 
 import psutil
 
 from speccost.devices.locks import hold_cpu
 from speccost.errors import Refusal
-from speccost.pipeline import Pipeline
-from speccost.request import Request
 
-# Stages of the first module lease their own device.
 MODULES = {
     "measuring": ("measure", "acceptance", "confirm"),
     "tables": ("sweep", "validate", "cost_table", "distributions", "phases"),
@@ -34,27 +32,34 @@ def _follow(supervisor: int) -> None:
 
 
 def main(settings: str, stage: str, subject: str | None = None, *arguments: str) -> int:
-    request = Request.inherited()
-    if request.supervisor:
-        threading.Thread(target=_follow, args=[request.supervisor], daemon=True).start()
+    faulthandler.enable()
     module = next(name for name, stages in MODULES.items() if stage in stages)
-    try:
-        with nullcontext() if module == "measuring" else hold_cpu(alone=False):
+    with ExitStack() as sharing:
+        # Even the imports would disturb another folder's CPU measurement.
+        sharing.enter_context(hold_cpu(alone=False))
+        from speccost.pipeline import Pipeline
+        from speccost.request import Request
+
+        request, job = Request.inherited(), getattr(import_module(f"speccost.jobs.{module}"), stage)
+        if request.supervisor:
+            threading.Thread(target=_follow, args=[request.supervisor], daemon=True).start()
+        try:
             pipeline = Pipeline(json.loads(settings), request)
-            job = getattr(import_module(f"speccost.jobs.{module}"), stage)
-            job(pipeline.sweeps[subject], request, *arguments) if subject else job(pipeline)
-    except Refusal as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except OSError as error:
-        print(
-            f"error: {stage} failed: {error}. Mend that and run again: {request.command()}", file=sys.stderr
-        )
-        return 1
-    except KeyboardInterrupt:
-        return 130
+            if module == "measuring":
+                sharing.close()  # these lease their own device
+            if subject:
+                job(pipeline.sweeps[subject], request, *arguments)
+            else:
+                job(pipeline)
+        except Refusal as error:
+            sys.exit(f"error: {error}")
+        except OSError as error:
+            sys.exit(f"error: {stage} failed: {error}. Mend that and run again: {request.command()}")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)

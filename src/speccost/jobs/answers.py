@@ -76,7 +76,9 @@ def _findings(sweep: Sweep) -> Findings:
     trials, confirmed = None, None
     if sweep.path("confirm").exists():
         table, stamp = read_table(sweep.path("confirm"))
-        if stamp.digest == planned_depths(sweep)[1]:
+        if stamp.digest == sweep.digests["confirm"] and dict(stamp.provenance["depths"]) == planned_depths(
+            sweep
+        ):
             trials, confirmed = pl.DataFrame(table), stamp.provenance["ran"]
     return Findings(sweep.subject, provenance, remarks, trials, confirmed, **frames)
 
@@ -101,6 +103,7 @@ def show(pipeline: Pipeline) -> None:
             )
         else:
             print_findings(_findings(sweep))
+            print(f"Server settings: {sweep.folder.absolute() / 'export/README.md'}")
     if len(pipeline.complete) > 1:
         best = read_table(BACKENDS)[0].to_pylist()
         print(

@@ -9,14 +9,13 @@ import psutil
 import pyarrow as pa
 
 from speccost.errors import Infeasible, Refusal, Vacuous
-from speccost.files import digest
 from speccost.history import History
 from speccost.loops import loop_start
 from speccost.provenance import here_and_now
 from speccost.record import Cell, Key, Result, Samples, differences, read_cell, write_cell
 from speccost.request import Request
 from speccost.store import Stamp, read_table, write_table
-from speccost.subjects.kind import Bench, Gpus
+from speccost.subjects.kind import Bench, Gpus, Trial
 from speccost.sweep import RESULTS, Sweep
 from speccost.timing.distribution import Distribution
 
@@ -165,14 +164,8 @@ def _measure_one(sweep: Sweep, bench: Bench, key: Key) -> tuple[Cell, Samples]:
     if result.samples_are == "steps":
         result.p95_ms = Distribution.from_samples(samples.of("step")).p95_ms
     run = bench.run | here_and_now()
-    return Cell(
-        key=key,
-        result=result,
-        settings=sweep.settings(),
-        setup=bench.setup,
-        run=run,
-        digest=sweep.digests["cell"],
-    ), samples
+    made_under = {"settings": sweep.settings(), "digest": sweep.digests["cell"]}
+    return Cell(key=key, result=result, setup=bench.setup, run=run, **made_under), samples
 
 
 def acceptance(sweep: Sweep, request: Request, allotted: str) -> None:
@@ -199,20 +192,23 @@ def acceptance(sweep: Sweep, request: Request, allotted: str) -> None:
     )
 
 
-def planned_depths(sweep: Sweep) -> tuple[dict[int, int], str]:
-    """The widths that speculate, and the digest of a confirmation of just those."""
+def planned_depths(sweep: Sweep) -> dict[int, int]:
+    """Each width that speculates, with its depth."""
     rows = read_table(sweep.path("plan"))[0].to_pylist()
-    depths = {row["n"]: row["k"] for row in rows if row["k"]}
-    return depths, digest([sweep.digests["confirm"], sorted(depths.items())])
+    return {row["n"]: row["k"] for row in rows if row["k"]}
 
 
 def confirm(sweep: Sweep, request: Request, allotted: str) -> None:
-    depths, wanted = planned_depths(sweep)
-    ran, trials = "not run: the plan does not speculate at any width", {}  # type: ignore[var-annotated]
+    depths = planned_depths(sweep)
+    ran = "not run: the plan does not speculate at any width"
+    trials: dict[tuple[int, int], list[Trial]] = {}
     if depths:
         ran, trials = sweep.kind.confirm(
             depths, _gpus(sweep, request, allotted), sweep.logs, sweep.folder / "export"
         )
     rows = [{"n": n, "k": k, **vars(trial)} for (n, k), each in trials.items() for trial in each]
-    stamp = Stamp(wanted, {"subject": sweep.name, "ran": ran, **here_and_now()})
+    stamp = Stamp(
+        sweep.digests["confirm"],
+        {"subject": sweep.name, "ran": ran, "depths": list(depths.items()), **here_and_now()},
+    )
     write_table(sweep.path("confirm"), pa.Table.from_pylist(rows, TRIALS), stamp)

@@ -144,13 +144,14 @@ class Findings:
                 "their intervals say how close they came."
             )
         # One window's interval cannot see a machine that was slow for the whole window. A neighbour can.
-        if len(odd := self.cells.filter(c("wall_ms_low") > SUSPECT * c("wall_ms_high").shift(-1).over("k"))):
+        low, high = (pl.coalesce(f"wall_ms_{end}", "wall_ms") for end in ("low", "high"))
+        if len(odd := self.cells.filter(low > SUSPECT * high.shift(-1).over("k"))):
             named = ", ".join(f"n={n} k={k}" for n, k in odd.select("n", "k").head(5).iter_rows())
             notes.append(
                 f"Suspect: {named} cost more than a wider batch. If the machine's speed drifted, the intervals "
                 "are too narrow; `repeats: 3` shows whether it did."
             )
-        if (deepest := max(table["k"])) and deepest in self.plan["k"] and self.subject.kind != "records":
+        if (deepest := max(table["k"])) in self.plan["k"] and self.subject.kind != "records":
             notes.append(f"The plan reaches max_depth, {deepest}. A deeper draft may be better still.")
         if eager := len(self.records.filter(c("eager_steps") > 0)):
             notes.append(f"{eager} cells ran steps outside the server's CUDA graphs, which is much slower.")

@@ -10,7 +10,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Literal
 
 from speccost.config import EngineSubject
-from speccost.devices.cpu import free_memory
+from speccost.devices.cpu import require_memory
 from speccost.devices.device import Device
 from speccost.devices.discovery import require_cupy
 from speccost.engine import checkpoint
@@ -161,14 +161,12 @@ class EngineKind(LocalKind[EngineSubject]):
     def _load(self, device: Device, drafting: bool, cached_tokens: int) -> Session:
         dtype, models = device.setup["dtype"], self._models[: 1 + drafting]
         if not device.is_cuda:
-            # Linux grants more memory than it has, and then kills in place of raising.
             shapes = [model.shape for model in models]
             needed = sum(
                 each.stored_weights * BYTES[dtype] + each.cached_per_token * cached_tokens * 4
                 for each in shapes
             )
-            if needed > (free := free_memory()):
-                raise MemoryError(f"needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free")
+            require_memory(needed)
         draft: Checkpoint | Literal["ngram"] | None = (
             models[1] if len(models) > 1 else "ngram" if drafting else None
         )

@@ -26,20 +26,26 @@ def cost_table(
     c, count = pl.col, pl.len().cast(pl.Int64)
     most = records.select(c("repeat").max()).item()
     t = count.replace_strict({size: t_quantile(size - 1) for size in range(2, most + 2)}, default=None)
-    table = records.group_by("n", "k").agg(
-        c(*ESTIMATED, "draft_ms", "draft_j", "p95_ms", "peak_memory_mib").median(),
-        *(
-            pl.max_horizontal(c(f"{name}_margin").median(), t * c(name).std())
-            .truediv(count.sqrt())
-            .alias(f"{name}_margin")
-            for name in ESTIMATED
-        ),
-        c("draft_j_source", "reason").drop_nulls().first(),
-        # A cell that fitted only some of the time does not fit.
-        status=pl.when((c("status") == "infeasible").any())
-        .then(pl.lit("infeasible"))
-        .otherwise(c("status").min()),
-        repeats=count,
+    # A repeat that a pruned search skipped says nothing beside one that was measured.
+    is_skipped = c("status") == "skipped"
+    table = (
+        records.filter(~is_skipped | is_skipped.all().over("n", "k"))
+        .group_by("n", "k")
+        .agg(
+            c(*ESTIMATED, "draft_ms", "draft_j", "p95_ms", "peak_memory_mib").median(),
+            *(
+                pl.max_horizontal(c(f"{name}_margin").median(), t * c(name).std())
+                .truediv(count.sqrt())
+                .alias(f"{name}_margin")
+                for name in ESTIMATED
+            ),
+            c("draft_j_source", "reason").drop_nulls().first(),
+            # A cell that fitted only some of the time does not fit.
+            status=pl.when((c("status") == "infeasible").any())
+            .then(pl.lit("infeasible"))
+            .otherwise(c("status").min()),
+            repeats=count,
+        )
     )
     if acceptance is not None:
         table = table.drop("tokens_per_step", "tokens_per_step_margin").join(acceptance, "k", "left")

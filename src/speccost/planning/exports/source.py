@@ -73,6 +73,8 @@ class Source:
         """The advice, if there is no schedule to write."""
         if self.plan["k"].is_null().all():
             return Exported(None, f"There is no plan: {self.plan['note'][0]}.")
+        if not any(self.table["k"]):
+            return Exported(None, "Only k=0 was measured, so there is no schedule.")
         return None if self.deepest else Exported(None, f"Do not speculate: run without {leave_out}.")
 
     @property

@@ -98,13 +98,15 @@ class Batch:
             time.sleep(0.01)
 
     def require_steady(self, first: Edge, last: Edge) -> None:
-        self.require_alive()
         width, scrape, grown = len(self.streams), last.scrape, last.since(first)
+        if scrape.running is not None and scrape.running < width:
+            time.sleep(0.2 + self.streams[0].pause_s)  # a stream is about to say why
+        self.require_alive()
         faults = {
             "requests queued inside the window": scrape.waiting,
             "a sequence was preempted inside the window; give the server more KV cache": grown.preempted,
             "a prefill fell inside the window: someone else is using the server": grown.prefilled,
-            f"the server ran {scrape.running} sequences, not {width}": scrape.running not in (None, width),
+            f"the server ran {scrape.running or 0:g} sequences, not {width}": scrape.running not in (None, width),
         }
         for text, is_so in faults.items():
             if is_so:
@@ -130,6 +132,10 @@ class Batch:
             )
         rows = grown.token_rows or grown.steps * width
         slack = 0.02 + 2 / grown.steps
+        if grown.verified_tokens and grown.verified_tokens < (1 - slack) * grown.tokens:
+            raise Vacuous(
+                "the server decoded plainly for part of the window. Make it speculate at every step"
+            )
         if not 1 - slack <= grown.tokens / rows <= (self.depth + 1) * (1 + slack):
             raise Vacuous(
                 f"the server counted {grown.tokens / rows:.2f} tokens a sequence in each step at depth {self.depth}"

@@ -26,6 +26,7 @@ class Totals:
     rows: float | None = None  # the (sequence, step) pairs in `steps`
     drafted: float | None = None
     drafting_rows: float | None = None  # the pairs that verified `drafted`
+    verified_tokens: float | None = None  # the part of `tokens` that speculative steps emitted
     prefilled: float | None = None
     preempted: float | None = None
     cache_hits: float | None = None

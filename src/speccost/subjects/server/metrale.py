@@ -42,6 +42,7 @@ class Metrale(Flavor):
             tokens=tokens,
             drafted=sum(int(each.labels["drafts"]) * each.value for each in verified),
             drafting_rows=sum(each.value for each in verified),
+            verified_tokens=sum((int(each.labels["accepted"]) + 1) * each.value for each in verified),
             prefilled=metrics.get("metrale_sched_batch_prefill_seqs_sum"),
             draft_s=metrics.get(f"{PHASES}_sum", phase="propose"),
             joules=millijoules and millijoules / 1e3,

@@ -1,4 +1,4 @@
-"""Energy against simulated sensors, on a simulated clock."""
+"""Energy against simulated sensors on a simulated clock, and the CPU's guards."""
 
 import math
 import subprocess
@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from speccost.devices.cpu import Cpu, Rapl, usable_cores
+from speccost.devices.cpu import Cpu, Rapl, require_memory, usable_cores
 from speccost.devices.meter import joules_over, watch
-from speccost.errors import Disturbed, Vacuous
+from speccost.errors import Disturbed, Refusal, Vacuous
 from speccost.record import Reading, Result
 from speccost.subjects.stepping import add_joules
 
@@ -116,3 +116,12 @@ def test_other_processes_on_the_cpu_disturb_a_window(monkeypatch):
         for hog in hogs:
             hog.kill()
             hog.wait()
+
+
+def test_memory_that_others_hold_does_not_make_a_cell_infeasible(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000, available=300))
+    require_memory(300)
+    with pytest.raises(Refusal, match="Stop what holds the rest"):
+        require_memory(500)
+    with pytest.raises(MemoryError):
+        require_memory(900)
