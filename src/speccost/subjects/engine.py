@@ -33,6 +33,8 @@ from speccost.timing.watchdog import Watchdog
 if TYPE_CHECKING:
     from speccost.engine.text import Text
 
+# A shared CPU keeps one speed for seconds and then another. A shorter window would call either one exact.
+CPU_WINDOW_S = 6
 TRACE_WIDTH = 32
 MOST_TRACED_PROMPTS = 512
 MOST_CONFIRMED_PROMPTS = 16
@@ -184,7 +186,8 @@ class EngineKind(LocalKind[EngineSubject]):
                 def step(stages: StageTimings) -> int:
                     return int(decoder.step(stages if self.config.measure.phases else None)[:, 0].sum())
 
-                return Steps(step, decoder.draft_alone if depth else None, synchronizes=True)
+                least_s = 0 if device.is_cuda else CPU_WINDOW_S
+                return Steps(step, decoder.draft_alone if depth else None, synchronizes=True, least_s=least_s)
 
             def measure(width: int) -> tuple[Result, Samples]:
                 result, samples = measure_steps(

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from speccost.config import Measure
@@ -27,6 +27,7 @@ class Steps:
     step: Callable[[StageTimings], int]
     draft_alone: Callable[[], None] | None = None
     synchronizes: bool = False  # the step returns only when the device is done
+    least_s: float = 0  # of the window, however steady it looks
 
 
 def stopping_rule(settings: Measure, device: Device) -> StoppingRule:
@@ -87,6 +88,7 @@ class _Stepper:
 
     def measure(self) -> tuple[Result, Samples]:
         stages, rule, clock = StageTimings(), stopping_rule(self.settings, self.device), time.perf_counter
+        rule = replace(rule, min_seconds=max(rule.min_seconds, self.steps.least_s))
         self.step(stages)  # compiles
         gc.freeze()  # or a full collection of the set-up's objects could land in the window
         taken = []

@@ -106,7 +106,8 @@ class Batch:
             "requests queued inside the window": scrape.waiting,
             "a sequence was preempted inside the window; give the server more KV cache": grown.preempted,
             "a prefill fell inside the window: someone else is using the server": grown.prefilled,
-            f"the server ran {scrape.running or 0:g} sequences, not {width}": scrape.running not in (None, width),
+            f"the server ran {scrape.running or 0:g} sequences, not {width}": scrape.running
+            not in (None, width),
         }
         for text, is_so in faults.items():
             if is_so:
