@@ -1,4 +1,4 @@
-"""The glue between Snakemake and speccost.pipeline, which knows nothing of it."""
+# The glue between Snakemake and speccost.pipeline, which knows nothing of it.
 
 import os
 import re

@@ -10,9 +10,9 @@ rule plan:
         exports="results/{subject}/export/README.md",
     log:
         "logs/{subject}/plan.log",
+    localrule: True
     params:
         job=PIPELINE.job,
-    localrule: True
     shell:
         "{params.job} plan {wildcards.subject:q} 2>&1 | tee {log:q}"
 
@@ -25,8 +25,8 @@ rule backends:
         "results/backends.parquet",
     log:
         "logs/backends.log",
+    localrule: True
     params:
         job=PIPELINE.job,
-    localrule: True
     shell:
         "{params.job} backends 2>&1 | tee {log:q}"

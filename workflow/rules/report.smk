@@ -8,8 +8,8 @@ rule report:
         "results/report.html",
     log:
         "logs/report.log",
+    localrule: True
     params:
         job=PIPELINE.job,
-    localrule: True
     shell:
         "{params.job} report 2>&1 | tee {log:q}"
