@@ -51,7 +51,7 @@ def _messages(entry: Any) -> Messages:
         if not (isinstance(role, str) and isinstance(content, str) and content.strip()):
             raise ValueError('a prompt needs text, and each message a "role" and text as its "content"')
         (role + content).encode()  # refuses half of a surrogate pair
-        messages.append({"role": role.lower(), "content": content})
+        messages.append({"role": role.strip().lower(), "content": content})
     return messages
 
 

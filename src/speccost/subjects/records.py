@@ -40,7 +40,7 @@ def read_run(path: Path) -> Run:
     record = read_json(path)
     if record.get("benchmark_id") != "spec-cost" or record.get("schema", 1) != 1:
         raise Refusal(f"{path} is not a Metrale spec-cost record of schema 1")
-    if (status := _at(record, "frame", "status")) != "Completed":
+    if str(status := _at(record, "frame", "status")).strip().lower() != "completed":
         raise Refusal(f"{path}: the run's status is {status}, not Completed")
     metrics, params = _at(record, "frame", "metrics") or {}, record.get("params") or {}
     if not (isinstance(metrics, dict) and isinstance(params, dict)):
