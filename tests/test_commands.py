@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -34,19 +33,9 @@ def speccost(*arguments, **options):
 def test_the_wheel_runs_in_any_folder(project, tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # the wheel is built from the sdist
     home = tmp_path / "an env"
-    venv.create(home)
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        home / "bin/python",
-        "install",
-        "--no-deps",
-        *tmp_path.glob("*.whl"),
-    )
-    # The libraries are borrowed. The checkout is not: a path file's folder has its own path files ignored.
-    (next(home.glob("lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
+    venv.create(home, with_pip=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    call(home / "bin/python", "-m", "pip", "install", "--constraint", ROOT / "pins.txt", f"{wheel}[slurm]")
     program, here = home / "bin/speccost", {"cwd": project.folder}
 
     assert "smollm2: 16 of 16 cells" in call(program, "-n", **here)
