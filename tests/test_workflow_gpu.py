@@ -13,6 +13,7 @@ def test_each_gpu_runs_one_cell_at_a_time_even_from_two_folders(project, driver,
     for each in (project, other):
         each.fake_gpus(driver, {"watts": 200}, {"watts": 300, "reasons": 0x4})
         each.env["TRAIL"] = str(tmp_path / "trail")
+        each.config["measure"] = QUICK | {"min_steps": 400}  # long enough for two cards' cells to meet
     running = other.start(other.command())
     project.run("--resources", "mem_mb=1000")
     other.finish(running)
@@ -79,7 +80,7 @@ def test_heat_is_tried_three_times(project, driver):
 
 
 def test_a_window_that_another_process_entered_is_taken_again(project, driver):
-    project.config["measure"] = QUICK | {"min_steps": 300}
+    project.config["measure"] = QUICK | {"min_steps": 800}
     project.fake_gpus(driver, {})
     running = project.start(project.command(CELL))
     wait_for(lambda: len(project.trail()) > 20)

@@ -116,7 +116,7 @@ def phase_bars(findings: Findings, axes: Axes) -> None:
             colour = "0.75" if phase == "residual" else f"C{PHASES.index(phase)}"
             axes.bar(range(len(frame)), ms, bottom=np.where(ms < 0, 0, bottom), label=phase, color=colour)
             bottom = bottom + ms
-    axes.set_ylabel("ms per step")
+    axes.set(ylabel="ms per step", ylim=(min(0, *frame["residual_ms"]), 1.05 * axes.dataLim.ymax))
     _legend(axes, reverse=True)
 
 
