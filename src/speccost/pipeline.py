@@ -82,7 +82,7 @@ class Pipeline:
         return paths + [str(BACKENDS), str(REPORT)] * bool(self.complete)
 
     def acceptance(self, sweep: Sweep) -> list[str]:
-        return [str(sweep.path("acceptance"))] * sweep.is_traced
+        return [str(sweep.path("acceptance"))] * sweep.kind.is_traced
 
     def stale(self) -> Iterator[str]:
         """Files that are there but were made under other settings."""

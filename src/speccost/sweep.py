@@ -44,10 +44,6 @@ class Sweep:
     def is_pruned(self) -> bool:
         return self.config.search == "pruned" and self.kind.is_live
 
-    @property
-    def is_traced(self) -> bool:
-        return bool(getattr(self.kind, "is_traced", False))
-
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.parquet"
 

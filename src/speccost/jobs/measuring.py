@@ -171,7 +171,7 @@ def _measure_one(sweep: Sweep, bench: Bench, key: Key) -> tuple[Cell, Samples]:
 def acceptance(sweep: Sweep, request: Request, allotted: str) -> None:
     from speccost.subjects.engine import EngineKind
 
-    if not (isinstance(sweep.kind, EngineKind) and sweep.is_traced):
+    if not (isinstance(sweep.kind, EngineKind) and sweep.kind.is_traced):
         raise Refusal(f"{sweep.name} has no acceptance trace: that needs an engine subject with real weights")
     try:
         setup, traces = sweep.kind.trace(_gpus(sweep, request, allotted), sweep.logs)

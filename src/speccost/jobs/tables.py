@@ -92,7 +92,7 @@ def _refusal(sweep: Sweep, request: Request, cells: dict[Key, Cell], faults: lis
 
 
 def _acceptance(sweep: Sweep, records: pl.DataFrame) -> tuple[pl.DataFrame | None, str]:
-    if sweep.is_traced:
+    if sweep.kind.is_traced:
         return acceptance.from_trace(load(sweep, "acceptance"), sweep.max_depth), "trace"
     if isinstance(sweep.subject, EngineSubject):
         return acceptance.from_rates(sweep.subject.acceptance, sweep.max_depth), "given"
@@ -103,7 +103,7 @@ def _acceptance(sweep: Sweep, records: pl.DataFrame) -> tuple[pl.DataFrame | Non
 
 def cost_table(sweep: Sweep, request: Request) -> None:
     records = load(sweep, "records")
-    if sweep.is_traced:
+    if sweep.kind.is_traced:
         cells, traced = (
             read_stamp(sweep.path(name)).provenance["setup"] for name in ("records", "acceptance")
         )

@@ -1,4 +1,4 @@
-"""The built-in engine as a subject. The engine itself is imported only by the jobs that run it."""
+"""The built-in engine as a subject. Its ops and tokenizer are imported only by the jobs that use them."""
 
 import time
 from collections.abc import Iterator

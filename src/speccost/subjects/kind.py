@@ -45,6 +45,11 @@ class Kind(ABC, Generic[S]):
     def wants_energy(self) -> bool:
         return self.config.energy != "off"
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether a job of its own measures acceptance."""
+        return False
+
     @abstractmethod
     def inputs(self) -> dict[str, Any]:
         """Fingerprints of the files that a measurement depends on."""
