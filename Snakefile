@@ -3,16 +3,14 @@ from snakemake.utils import min_version
 min_version("9.27")
 
 
-include: "workflow/rules/output.smk"
+include: "workflow/rules/internals.smk"
 include: "workflow/rules/common.smk"
 include: "workflow/rules/sweep.smk"
 include: "workflow/rules/measure.smk"
-include: "workflow/rules/tables.smk"
-include: "workflow/rules/plan.smk"
-include: "workflow/rules/report.smk"
+include: "workflow/rules/stages.smk"
 
 
-# The whole pipeline. It ends by printing the tables and the answer, also when nothing had to be made.
+# The whole pipeline. It ends by printing the answer, also when nothing had to be made.
 rule all:
     default_target: True
     input:
@@ -21,7 +19,7 @@ rule all:
     params:
         python=python,
     shell:
-        "{params.python} -m speccost.steps show --input {input:q}"
+        "{params.python} -m speccost.steps show results"
 
 
 # The same, with the plan tried on prompts that the sweep did not use.
@@ -33,7 +31,7 @@ rule confirm:
     params:
         python=python,
     shell:
-        "{params.python} -m speccost.steps show --input {input:q}"
+        "{params.python} -m speccost.steps show results"
 
 
 onsuccess:

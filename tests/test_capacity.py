@@ -12,7 +12,7 @@ from speccost.capacity.choice import best_policy
 from speccost.capacity.table import SCHEMA, capacity
 from speccost.config.load import Load
 from speccost.config.settings import Plan
-from speccost.core.replica import PrefillCost, Replica
+from speccost.core.provenance import PrefillCost, Replica
 
 LENGTHS = {"input_tokens": 1000, "output_tokens": 100}
 

@@ -6,7 +6,7 @@ import pytest
 from support.grids import cost, plan_of, table_of
 
 from speccost.config.settings import Plan
-from speccost.core.conditions import Conditions
+from speccost.core.provenance import Conditions
 from speccost.core.record import Result
 from speccost.planning.backends import Entrant, best_backends
 from speccost.planning.drafters import best_drafter, standing

@@ -7,7 +7,7 @@ from support.grids import cost, plan_of, table_of, table_of_cells
 
 from speccost import Cost, Evaluator, MeasuredModel, Reason, Remark, RooflineModel, Weights
 from speccost.config.settings import Plan
-from speccost.core.conditions import Conditions
+from speccost.core.provenance import Conditions
 from speccost.core.errors import REFUSED_DEPTH
 from speccost.core.record import Cell, Key, Result, Visit
 from speccost.planning.backends import Entrant, best_backends

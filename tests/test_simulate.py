@@ -15,7 +15,7 @@ from support.grids import cells_of, cost, table_of, table_of_cells
 
 from speccost import MeasuredModel, Unmeasured, simulate
 from speccost.config.acceptance import expected_tokens
-from speccost.core.replica import PrefillCost, Replica
+from speccost.core.provenance import PrefillCost, Replica
 from speccost.core.runs import replay, runs_of
 from speccost.core.store import Stamp, write_table
 from speccost.planning.serving import Limits, Prefill, Step

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from speccost.planning.measured import MeasuredModel
     from speccost.planning.predicted import PredictedModel
     from speccost.planning.roofline import RooflineModel
-    from speccost.planning.serving import Unmeasured
+    from speccost.planning.surface import Unmeasured
     from speccost.timing.distribution import Distribution, percentile
     from speccost.timing.phases import PhaseBreakdown
     from speccost.timing.stages import StageTimings
@@ -47,7 +47,7 @@ _MODULES = {
     "planning.measured": ("MeasuredModel",),
     "planning.predicted": ("PredictedModel",),
     "planning.roofline": ("RooflineModel",),
-    "planning.serving": ("Unmeasured",),
+    "planning.surface": ("Unmeasured",),
     "timing.distribution": ("Distribution", "percentile"),
     "timing.phases": ("PhaseBreakdown",),
     "timing.stages": ("StageTimings",),

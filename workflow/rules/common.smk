@@ -9,28 +9,28 @@ import re
 import shlex
 import sys
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from snakemake.utils import update_config
 
+from speccost.cli import with_default_subjects
 from speccost.config.default_file import find_default_file
 from speccost.config.reading import as_typed, read_config
 from speccost.core.errors import Refusal
 from speccost.measuring.folder import claim_folder
-from speccost.steps.outdated import derived
-from speccost.steps.pipeline import Asked, Pipeline, with_default_subjects
+from speccost.steps.pipeline import Pipeline, Targets
 from speccost.steps.request import REQUEST, Request
+from speccost.steps.stages import REPORT, STAGES, Summary, Task
 from speccost.timing.watchdog import STACK_VARIABLE
 
-HOME = Path(str(workflow.current_basedir)).parents[1]
-DEFAULTS = HOME / "config/config.yaml"
+SETTING, TERSE = setting_of(workflow), Terse(workflow)
 # As a module, it leaves the terminal and the choice of a config to its parent.
-IS_WHOLE_WORKFLOW = Path(str(workflow.main_snakefile)).resolve() == (HOME / "Snakefile").resolve()
+IS_WHOLE_WORKFLOW = (SETTING.snakefile.resolve().parent / "workflow/rules/stages.smk").exists()
 REPEATED_OPTIONS = r"--(config|directory|snakefile|(workflow-)?profile|executor|jobs)|-[Cdsej]"
 
-if IS_WHOLE_WORKFLOW and workflow.is_main_process:
-    take_over_the_terminal()
+if IS_WHOLE_WORKFLOW and SETTING.is_main_process:
+    take_over_the_terminal(workflow, TERSE)
 
 
 def refusing(action):
@@ -41,20 +41,18 @@ def refusing(action):
         sys.exit(f"error: {error}")
 
 
-# The files of the command line override those that a parent workflow names, and the last one wins.
-CONFIG_FILES = [*reversed(workflow.overwrite_configfiles), *reversed(workflow.configfiles)]
-DEFAULT_FILE = find_default_file(Path.cwd()) if IS_WHOLE_WORKFLOW and not CONFIG_FILES else None
+DEFAULT_FILE = find_default_file(Path.cwd()) if IS_WHOLE_WORKFLOW and not SETTING.config_files else None
 
 
 def given_config():
     if not DEFAULT_FILE:
-        return as_typed(config, CONFIG_FILES)
+        return as_typed(config, SETTING.config_files)
     given = dict(read_config(DEFAULT_FILE))
     update_config(given, config)  # --config wins
     return given
 
 
-PIPELINE = refusing(lambda: Pipeline(with_default_subjects(given_config(), DEFAULTS)))
+PIPELINE = refusing(lambda: Pipeline(with_default_subjects(given_config())))
 
 
 def one_of(names):
@@ -63,44 +61,47 @@ def one_of(names):
 
 wildcard_constraints:
     subject=one_of(PIPELINE.studies),
-    listed=one_of(name for name, study in PIPELINE.studies.items() if study.has_variants),
     # A subject with no list of drafters or contexts is its own only variant.
-    variant=one_of(place for place, sweep in PIPELINE.sweeps.items() if not sweep.kind.is_predicted),
-    predicted=one_of(place for place, sweep in PIPELINE.sweeps.items() if sweep.kind.is_predicted),
+    variant=one_of(PIPELINE.sweeps),
     cell=r"n[1-9]\d*_k(?:0|[1-9]\d*)_r[1-9]\d*",
     block=r"[1-9]\d*",
 
 
+@cache
+def invocation():
+    return invocation_of(workflow)
+
+
 def repeated_options():
-    """Those of the user's options that a command which mends this run must repeat."""
+    """Returns those of the user's options that a command which mends this run must repeat."""
     options, keep = [], False
     # The speccost command supplies the first argument itself.
     for word in sys.argv[1 + ("SPECCOST_PROGRAM" in os.environ) :]:
         if word.startswith("-"):
             keep = re.match(REPEATED_OPTIONS, word)
-        if keep and word not in workflow.dag_settings.targets:
+        if keep and word not in invocation().targets:
             options.append(word)
     return options
 
 
 def asked():
-    given = workflow.dag_settings
-    targets, rerun = ({os.path.relpath(item) for item in items} for items in (given.targets, given.forcerun))
+    given = invocation()
+    targets, rerun = ({os.path.relpath(item) for item in items} for items in (given.targets, given.rerun))
     needs_no_table = all(re.search(r"/(cells/.*|sweep|acceptance)\.parquet$", target) for target in targets)
-    return Asked(
+    return Targets(
         only=targets if targets and needs_no_table else None,
-        forced=rerun | targets if given.forcetargets else rerun,
-        all_cells_again=given.forceall or any(re.fullmatch(r"(\w*_)?measure", rule) for rule in rerun),
-        traces_again=given.forceall or any(re.fullmatch(r"(\w*_)?acceptance", rule) for rule in rerun),
+        forced=rerun | targets if given.forces_targets else rerun,
+        all_cells_again=given.forces_all or any(re.fullmatch(r"(\w*_)?measure", rule) for rule in rerun),
+        traces_again=given.forces_all or any(re.fullmatch(r"(\w*_)?acceptance", rule) for rule in rerun),
     )
 
 
 def survey():
-    on_cluster, program = workflow.non_local_exec, os.environ.get("SPECCOST_PROGRAM", "snakemake")
+    on_cluster, program = invocation().is_on_a_cluster, os.environ.get("SPECCOST_PROGRAM", "snakemake")
     request = Request(
         program=[program] if on_cluster else [program, "--cores", "1"],
         options=repeated_options(),
-        targets=sorted(map(str, workflow.dag_settings.targets)),
+        targets=invocation().targets,
         since=time.time(),
         supervisor=None if on_cluster else os.getpid(),
         on_cluster=on_cluster,
@@ -111,23 +112,24 @@ def survey():
         is_alone = True
     except Refusal:
         # A dry run may look on while another run works, but must leave that one's request alone.
-        if not (workflow.dryrun and REQUEST.exists()):
+        if not (invocation().is_dry and REQUEST.exists()):
             raise
         is_alone = False
-    PIPELINE.survey(request, asked())
+    is_whole_run = IS_WHOLE_WORKFLOW and not invocation().is_dry and not invocation().targets
+    PIPELINE.survey(request, asked(), may_predict=is_whole_run)
     if is_alone:
         request.write()
-    if workflow.dryrun:
+    if invocation().is_dry:
         print(PIPELINE.estimate())
 
 
 @cache
 def pipeline():
     """For input functions. Snakemake does not say what was asked of it until it calls them."""
-    if workflow.is_main_process:
+    if SETTING.is_main_process:
         refusing(survey)
     else:  # a cluster's node works out its job's inputs anew
-        PIPELINE.request = Request.read(REQUEST)
+        PIPELINE.request = Request.read()
     return PIPELINE
 
 
@@ -146,108 +148,99 @@ def python(wildcards):
     return shlex.join([sys.executable, "-P"])
 
 
-def request_for(*outputs):
-    def request(wildcards):
-        is_stale = any(output.format(**wildcards) in pipeline().stale for output in outputs)
-        return str(REQUEST) if is_stale else ancient(str(REQUEST))
-
-    return request
+def request_if(is_stale):
+    return str(REQUEST) if is_stale else ancient(str(REQUEST))
 
 
-def sweep_of(wildcards):
-    return PIPELINE.sweeps[wildcards.variant]
+def request_for(output):
+    return lambda wildcards: request_if(Path(output.format(**wildcards)) in pipeline().stale)
 
 
-def study_of(wildcards):
-    return PIPELINE.studies[wildcards.get("subject") or wildcards.listed]
+@cache
+def tasks_by_place(stage):
+    owners = [owner for study in PIPELINE.studies.values() for owner in stage.owners(study)]
+    return {str(owner.folder.relative_to("results")): Task(stage, owner) for owner in owners}
+
+
+def task_inputs(task):
+    return [request_if(task.outputs[0] in pipeline().stale), *map(str, task.inputs)]
+
+
+def inputs_of(stage, wildcards):
+    return task_inputs(tasks_by_place(stage)[wildcards.place])
+
+
+def report_inputs(wildcards):
+    return task_inputs(Task(REPORT, Summary(pipeline().complete)))
 
 
 def everything(wildcards):
-    return [str(REQUEST), *pipeline().wanted()]
+    return [str(REQUEST), *map(str, pipeline().wanted)]
 
 
-def cells(wildcards):
-    return pipeline().cells(sweep_of(wildcards))
-
-
-def trace(wildcards):
-    return PIPELINE.trace(sweep_of(wildcards))
+def study_of(wildcards):
+    return PIPELINE.studies[wildcards.subject]
 
 
 def paths(owners, name):
     return [str(owner.path(name)) for owner in owners]
 
 
+def in_block(wildcards):
+    work, block = pipeline().request.work_of, int(wildcards.block)
+    return [sweep for sweep in study_of(wildcards).sweeps if any(work(sweep).blocks[block - 1 : block])]
+
+
 def sweeps_of_block(wildcards):
-    return paths(pipeline().in_block(study_of(wildcards), int(wildcards.block)), "sweep")
+    return paths(in_block(wildcards), "sweep")
 
 
 def traces_to_prune_by(wildcards):
-    sweeps = pipeline().in_block(study_of(wildcards), int(wildcards.block))
-    return [path for sweep in sweeps if sweep.is_pruned for path in PIPELINE.trace(sweep)]
+    return [str(path) for sweep in in_block(wildcards) if sweep.is_pruned for path in PIPELINE.trace(sweep)]
 
 
 def sweeps_to_trace(wildcards):
-    return paths(pipeline().to_trace(study_of(wildcards)), "sweep")
+    return paths((each for each in study_of(wildcards).sweeps if pipeline().request.work_of(each).traces), "sweep")
 
 
 def job_of_trace(wildcards):
-    sweep = sweep_of(wildcards)
-    study = PIPELINE.studies[sweep.kind.subject.name]
-    return f"results/{study.name}/unfinished/acceptance.json" if sweep in pipeline().to_trace(study) else []
+    sweep = PIPELINE.sweeps[wildcards.variant]
+    is_measured = pipeline().request.work_of(sweep).traces
+    return f"results/{sweep.kind.subject.name}/unfinished/acceptance.json" if is_measured else []
 
 
 def block_of_cell(wildcards):
-    block = pipeline().block_of(f"results/{wildcards.variant}/cells/{wildcards.cell}.parquet")
-    return f"results/{sweep_of(wildcards).kind.subject.name}/unfinished/block{block}.json" if block else []
-
-
-def cost_tables(wildcards):
-    return paths(study_of(wildcards).sweeps, "cost_table")
-
-
-def power_table(wildcards):
-    return str(PIPELINE.sweeps[wildcards.predicted].power_table or "") or []
-
-
-def capacity(wildcards):
-    study = study_of(wildcards)
-    return str(study.path("capacity")) if study.load else []
-
-
-def plans(wildcards):
-    return [
-        path
-        for each in pipeline().complete
-        for path in (str(each.path("plan")), *paths(each.sweeps, "cost_table"))
-    ]
-
-
-def tables(wildcards):
-    return [str(path) for study in pipeline().complete for path in derived(study)]
+    sweep = PIPELINE.sweeps[wildcards.variant]
+    block = pipeline().blocks.get(sweep.path(f"cells/{wildcards.cell}"))
+    return f"results/{sweep.kind.subject.name}/unfinished/block{block}.json" if block else []
 
 
 def confirmations(wildcards):
-    is_asked = any(str(target).endswith("confirm") for target in workflow.dag_settings.targets)
+    is_asked = any(target.endswith("confirm") for target in invocation().targets)
     return paths(pipeline().complete, "confirm") if is_asked else []
 
 
 def is_on_cluster():
-    return workflow.non_local_exec or not workflow.is_main_process
+    return not SETTING.is_main_process or invocation().is_on_a_cluster
+
+
+def needed_gpus(wildcards):
+    sweeps = study_of(wildcards).sweeps
+    return PIPELINE.gpus(sweeps[0], is_on_cluster()) if sweeps else None
 
 
 def gpus(wildcards):
-    return PIPELINE.gpus(study_of(wildcards).sweeps[0], is_on_cluster()) or 0
+    return needed_gpus(wildcards) or 0
 
 
 def takes_the_cpu(wildcards):
-    return PIPELINE.gpus(study_of(wildcards).sweeps[0], is_on_cluster()) == 0
+    return needed_gpus(wildcards) == 0
 
 
 def cores(wildcards):
     if is_on_cluster():
         # A scheduler confines a job to these. The second is for the energy meter.
-        return study_of(wildcards).sweeps[0].kind.threads or 2
+        return getattr(study_of(wildcards).kinds[0].subject, "threads", None) or 2
     # All of them for a CPU measurement, so that nothing is even started beside it.
     return workflow.cores if takes_the_cpu(wildcards) else 1
 
@@ -261,15 +254,15 @@ def sharing(wildcards):
 
 
 def step(name, *options):
-    """A rule's command."""
-    command = " ".join([STEPS, name, *options, "--input {input:q} --output {output:q}"])
+    """Returns a rule's command."""
+    command = " ".join([STEPS, name, *options])
     if GPUS in options:  # it holds a device, and a watchdog may end it
         stack = "{log:q}.stack"
         command = f"({STACK_VARIABLE}={stack} {command} || {STEPS}.ended $? {name} {stack})"
     return f"{command} {TO_LOG}"
 
 
-SUBJECT, VARIANT = "--subject {wildcards.subject:q}", "--subject {wildcards.variant:q}"
+SUBJECT, VARIANT = "results/{wildcards.subject:q}", "results/{wildcards.variant:q}"
 GPUS = "--gpus {resources.gpu}"
 STEPS = "{params.python} -m speccost.steps"
 # -p: a reader that goes away must not end the job.

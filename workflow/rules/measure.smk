@@ -76,10 +76,7 @@ rule try_plan:
     """The planned depths against k=0, in real decoding, and a server under its load."""
     input:
         request=request_for("results/{subject}/confirm.parquet"),
-        schedule="results/{subject}/schedule.parquet",
-        tables=cost_tables,
-        capacity=capacity,
-        exports="results/{subject}/export/README.md",
+        plan="results/{subject}/plan.parquet",
     output:
         update("results/{subject}/confirm.parquet"),
         update("results/{subject}/confirm_load.parquet"),

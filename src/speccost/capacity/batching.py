@@ -10,55 +10,67 @@ import math
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from speccost.capacity.policy import Policy
+import numpy as np
+from numba import njit
+
+from speccost.capacity.lengths import Floats
 
 # A client's next request just misses the step that starts as its last one ends.
 TURNAROUND_MS = 1e-3
 
 
+class Scheduler(NamedTuple):
+    """A replica's limits, and its steps by width: one takes base_ms + token_ms x (the sum of its contexts)."""
+
+    base_ms: Floats
+    token_ms: Floats
+    least_ms: Floats
+    tokens: Floats
+    tier: Floats  # the row of `Requests.work` that has this width's depth
+    cache_tokens: float
+    prefill_tokens: int
+    shares_steps: bool  # between prefill and decoding
+
+
 class Requests(NamedTuple):
-    arrival_ms: list[float]  # infinite until a client sends it; one more infinity closes the list
-    prompt: list[float]
-    prefill_ms: list[float]
-    stall_ms: list[float]
-    context: list[float]
-    work: dict[int, list[float]]  # by the depth at which it joins; negative if the prefill ends it
+    arrival_ms: Floats  # infinite until a client sends it; one more infinity closes the list
+    prompt: Floats
+    prefill_ms: Floats
+    stall_ms: Floats
+    context: Floats
+    work: Floats  # a row for each depth at which it may join; negative if the prefill ends it
 
 
-class Trace(NamedTuple):
-    first_ms: list[float]
-    last_ms: list[float]
-    steps: list[int]  # by width
+class Timeline(NamedTuple):
+    first_ms: Floats
+    last_ms: Floats
+    steps: Floats  # by width
     joined: int
     prefill_ms: float
     idle_ms: float
     end_ms: float
 
 
-def serve(policy: Policy, requests: Requests, counted: range, clients: int = 0) -> Trace:
-    """Until the counted requests have ended. With clients, each ending sends the next request."""
+@njit(cache=True)
+def serve(scheduler: Scheduler, requests: Requests, start: int, stop: int, clients: int) -> Timeline:
+    """Runs until the requests from `start` to `stop` have ended. With clients, each ending sends the next one."""
     arrivals, prompts, prefills, stalls, contexts, works = requests
-    prices, max_width, cache = policy.prices, policy.max_width, policy.cache_tokens
-    budget, shares_steps, ceil = policy.prefill_tokens, policy.shares_steps, math.ceil
-    total, left, start, stop = len(prompts), len(counted), counted.start, counted.stop
-    first, last, steps_at = [0.0] * total, [0.0] * total, [0] * (max_width + 1)
-    running: list[tuple[float, int]] = []
+    base_ms, token_ms, least_ms, tokens_at, tier, cache, budget, shares_steps = scheduler
+    total, left, max_width = len(prompts), stop - start, len(base_ms) - 1
+    first, last, steps_at = np.zeros(total), np.zeros(total), np.zeros(max_width + 1)
+    running = [(0.0, 0) for _ in range(0)]  # Numba needs the type of an empty list
     now = clock = held = prefilling = idle = 0.0
     n = head = 0
-    sent = clients or total
+    sent = clients if clients else total
     while left:
         due, joining = arrivals[head], head
         if not n and due > now:
             idle, now = idle + due - now, due
-        if n:
-            base, per_token, least, tokens, _ = prices[n] or policy.price(n)
-            ms = base + per_token * held
-            if ms < least:
-                ms = least
+        ms, tokens = max(base_ms[n] + token_ms[n] * held, least_ms[n]), tokens_at[n]
         if due > now or n == max_width or (n and held + contexts[head] > cache):
-            steps = ceil((running[0][0] - clock) / tokens)
+            steps = math.ceil((running[0][0] - clock) / tokens)
             if now < due < now + steps * ms:
-                steps = ceil((due - now) / ms)
+                steps = math.ceil((due - now) / ms)
             now += steps * ms
             clock += steps * tokens
             steps_at[n] += steps
@@ -83,7 +95,7 @@ def serve(policy: Policy, requests: Requests, counted: range, clients: int = 0) 
                 clock += tokens
                 steps_at[n] += 1
             n += head - joining
-            work = works[(prices[n] or policy.price(n))[4]]
+            work = works[int(tier[n])]
             while joining < head:
                 first[joining] = now
                 heappush(running, (clock + work[joining], joining))
@@ -98,4 +110,4 @@ def serve(policy: Policy, requests: Requests, counted: range, clients: int = 0) 
             if sent < total:
                 arrivals[sent] = max(now, arrivals[sent - 1]) + TURNAROUND_MS
                 sent += 1
-    return Trace(first, last, steps_at, head, prefilling, idle, now)
+    return Timeline(first, last, steps_at, head, prefilling, idle, now)

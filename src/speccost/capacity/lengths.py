@@ -37,8 +37,10 @@ class Lengths:
         for name, given in (("input_tokens", inputs), ("output_tokens", outputs)):
             if given.ndim > 1 or not len(given) or not np.all(np.isfinite(given) & (given >= 1)):
                 raise ValueError(f"{name} must be a number of at least 1, or a sequence of them")
-        if outputs.max() < 2:
-            raise ValueError("output_tokens must reach 2, for there to be a time between tokens")
+        if np.mean(outputs >= 2) < RARE:
+            raise ValueError(
+                "1% of output_tokens or more must reach 2, for there to be a time between tokens"
+            )
         if len(inputs) != len(outputs) and min(len(inputs), len(outputs)) > 1:
             count = max(len(inputs), len(outputs), 8 * STRATA)
             inputs = np.sort(inputs)[strata(len(inputs), count)]
@@ -59,13 +61,13 @@ def usual_most(figures: Floats) -> float:
 
 
 def strata(size: int, count: int) -> NDArray[np.intp]:
-    """`count` evenly spaced indices, so that a sample has the mean of what it is drawn from."""
+    """Returns `count` evenly spaced indices, so that a sample has the mean of what it is drawn from."""
     return ((np.arange(count) + 0.5) * size / count).astype(np.intp)
 
 
 @lru_cache(256)
 def _coins(tokens: float, depth: int) -> tuple[float, Floats]:
-    """The deviation of a step's tokens, and the exact steps of short answers, by their tokens and luck."""
+    """Returns the deviation of a step's tokens, and the exact steps of short answers, by their tokens and luck."""
     reached = flat_rate(tokens, depth) ** np.arange(depth + 1)
     chances = np.r_[0, reached - np.r_[reached[1:], 0]]  # by the tokens of a step
     written, done = np.ones(1), []

@@ -13,11 +13,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping
 from numbers import Integral
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from speccost.capacity.batching import Scheduler
 from speccost.capacity.lengths import (
     DEVIATES,
     STRATA,
@@ -28,29 +28,19 @@ from speccost.capacity.lengths import (
     strata,
     usual_most,
 )
-from speccost.planning.serving import ReplicaModel, Step, Unmeasured
+from speccost.planning.surface import CostSurface, Step, Unmeasured
 
 Depth = int | Mapping[int, int]
 MOST_WIDTH = 8192  # where nothing else limits a batch
+# The surface is asked at these widths, and is taken to be linear between them.
+KNOTS = {*range(1, 33), *(round(2 ** (eighths / 8)) for eighths in range(40, 105))}
 PREFILL_POINTS = CONTEXT_POINTS = 33
-NO_PREFILL = (
-    "Prefill was not measured. Its time and energy are left out, so there is no time to the first token, and "
-    "every other figure is too low, by more for longer prompts."
-)
+ROUNDING = 1e-6
+NO_PREFILL = "Prefill was not measured, so there is no TTFT, and every other figure is too low, by more for longer prompts."
 
 
 class DoesNotFit(ValueError):
-    """Not even one request."""
-
-
-class Price(NamedTuple):
-    """A step takes base_ms + token_ms x (the sum of its contexts), and at least least_ms."""
-
-    base_ms: float
-    token_ms: float
-    least_ms: float
-    tokens: float
-    depth: int
+    """Not even one request fits the model or its cache."""
 
 
 def _tiers(k: Depth) -> dict[int, int]:
@@ -61,7 +51,7 @@ def _tiers(k: Depth) -> dict[int, int]:
 
 
 class Policy:
-    def __init__(self, model: ReplicaModel, lengths: Lengths, k: Depth) -> None:
+    def __init__(self, model: CostSurface, lengths: Lengths, k: Depth) -> None:
         self.model, self.lengths = model, lengths
         tiers = _tiers(k)
         self._bounds, self._depths = list(tiers), list(tiers.values())
@@ -69,42 +59,46 @@ class Policy:
         self.left_out: list[str] = []
         self._find_limits()
         self._find_prefills()
-        self._steps: dict[int, Step] = {}
-        self.prices: list[Price | None] = [None] * (self.max_width + 1)
-        # By depth: the tokens of a step, and the mean steps of a request.
-        self.tokens: dict[int, float] = {}
-        self._mean_steps: dict[int, float] = {}
-        self._paces: dict[int, Floats] = {}
-        self._scatters: dict[int, float] = {}
+        self._price_steps()
+        # By depth: its narrowest width, and how each request's steps differ with its context.
+        self.tiers = {
+            int(k): int(n) + 1 for k, n in zip(*np.unique(self.depth_at[1:], return_index=True), strict=True)
+        }
+        self._paces = {depth: self._pace_by_request(depth) for depth in self.tiers}
         picks = lengths.by_size[strata(len(lengths.outputs), max(len(lengths.outputs), STRATA))]
-        outputs = lengths.outputs[picks]
-        luck = DEVIATES[np.arange(len(outputs)) * 97 % STRATA]  # a stride that mixes lengths and luck
-        for n in (
-            1,
-            *(bound + 1 for bound in self._bounds if bound < min(self.widest_known, self.max_width)),
-        ):
-            depth = self.depth(n)
-            if depth not in self.tokens:
-                self.tokens[depth], self._paces[depth] = self.step(n).tokens, self._pace_by_request(depth)
-                self._scatters[depth] = self.step(n).request_scatter
-                self._mean_steps[depth] = float(self.steps(picks, outputs, luck, depth).mean())
+        luck = DEVIATES[np.arange(len(picks)) * 97 % STRATA]  # a stride that mixes lengths and luck
+        tier = np.searchsorted(list(self.tiers), self.depth_at).astype(float)
+        # The mean tokens that a request's steps yield, with the last one's overshoot.
+        self.work_at = self.work(picks, lengths.outputs[picks], luck).mean(axis=1)[tier.astype(int)]
+        self.scheduler = Scheduler(
+            *self._lines,
+            self.at["tokens"],
+            tier,
+            float(self.cache_tokens),
+            self.prefill_tokens,
+            self.shares_steps,
+        )
 
     def _pace_by_request(self, depth: int) -> Floats:
-        """Its steps per token at its own context, over those at the mean context."""
+        """Returns each request's steps per token at its own context, over those at the mean context."""
         lengths = self.lengths
         points = np.unique(np.geomspace(lengths.shortest_context, lengths.longest_context, CONTEXT_POINTS))
         points = np.minimum(points, lengths.longest_context)
-        tokens = [self._ask(1, depth, context).tokens for context in points.tolist()]
-        own = np.asarray(np.interp(lengths.contexts, points, tokens))
-        return np.asarray(self._ask(1, depth, lengths.mean_context).tokens / own)
+        tokens = np.array([self._ask(1, depth, at).tokens for at in (lengths.mean_context, *points)], float)
+        return np.asarray(tokens[0] / np.interp(lengths.contexts, points, tokens[1:]))
 
-    def steps(self, picks: NDArray[np.intp], outputs: Floats, luck: Floats, depth: int) -> Floats:
-        """That these of the lengths' requests take."""
-        tokens, pace, scatter = self.tokens[depth], self._paces[depth][picks], self._scatters[depth]
-        steps = steps_for(outputs, luck, tokens, depth)
-        if not depth or (not scatter and np.allclose(pace, 1)):
-            return steps
-        return scattered(np.minimum(steps * pace, outputs - 1), outputs, luck, tokens, depth, scatter)
+    def work(self, picks: NDArray[np.intp], outputs: Floats, luck: Floats, short_by: float = 0) -> Floats:
+        """Returns the tokens that the steps of these requests yield, in a row for each depth."""
+        rows = []
+        for depth, n in self.tiers.items():
+            tokens, scatter = float(self.at["tokens"][n]), self.at["request_scatter"][n]
+            steps, pace = steps_for(outputs, luck, tokens, depth), self._paces[depth][picks]
+            if depth and (scatter or np.ptp(pace) > ROUNDING):
+                steps = scattered(
+                    np.minimum(steps * pace, outputs - 1), outputs, luck, tokens, depth, scatter
+                )
+            rows.append((steps - short_by) * tokens)
+        return np.array(rows)
 
     def _find_limits(self) -> None:
         model, lengths = self.model, self.lengths
@@ -113,8 +107,15 @@ class Policy:
         for bound, depth in zip(self._bounds, self._depths, strict=True):
             if below >= min(self.max_width, self.widest_known):
                 break
-            model.limits(depth, lengths.longest_context, self.is_drafting)  # refuses a context that it lacks
             limits = model.limits(depth, lengths.mean_context, self.is_drafting)
+            if (
+                limits.max_tokens
+                and (usual := usual_most(lengths.inputs + lengths.outputs)) > limits.max_tokens
+            ):
+                raise DoesNotFit(
+                    f"A request has {usual:,.0f} tokens with its answer, and the model takes {limits.max_tokens:,}"
+                )
+            model.limits(depth, lengths.longest_context, self.is_drafting)  # refuses a context that it lacks
             if limits.max_width is not None and limits.max_width <= bound:
                 self.max_width = max(limits.max_width, below)
             if limits.widest_known is not None and limits.widest_known < bound:
@@ -126,10 +127,10 @@ class Policy:
             self.narrowest_known = max(self.narrowest_known, limits.narrowest_known)
             self.prefill_tokens, below = limits.prefill_tokens, bound
         if not self.max_width:
-            raise DoesNotFit(f"{model.name} does not fit at its narrowest width at k={self._depths[0]}")
+            raise DoesNotFit(f"The smallest batch does not fit at k={self._depths[0]}")
         if (longest := (lengths.inputs + lengths.outputs).max()) > self.cache_tokens:
             raise DoesNotFit(
-                f"a request of {longest:,.0f} tokens does not fit {model.name}'s cache of {self.cache_tokens:,}"
+                f"A request of {longest:,.0f} tokens does not fit a KV cache of {self.cache_tokens:,}"
             )
         self.full_width = max(int(min(self.max_width, self.cache_tokens / lengths.mean_context)), 1)
 
@@ -154,54 +155,53 @@ class Policy:
         self.prefill_spread = float(np.nan_to_num(columns[3]).mean())
         self.shares_steps = bool(stall.sum() < ms.sum())
 
-    def depth(self, n: int) -> int:
-        return self._depths[bisect_left(self._bounds, min(n, self.widest_known))]
-
     def _ask(self, n: int, depth: int, context: float) -> Step:
         return self.model.step(max(n, self.narrowest_known), depth, context, self.is_drafting)
 
-    def step(self, n: int) -> Step:
-        """At the mean context."""
-        if n not in self._steps:
-            widest, depth, context = self.widest_known, self.depth(n), self.lengths.mean_context
-            if n <= widest:
-                self._steps[n] = self._ask(n, depth, context)
-            else:
-                edge, inner = self.step(widest), max(widest // 2, self.narrowest_known)
-                rise = 1 - self._ask(inner, depth, context).ms / edge.ms
-                scale = 1 + (n - widest) * (max(rise, 0) / (widest - inner) if inner < widest else 1 / widest)
-                self._steps[n] = edge._replace(ms=edge.ms * scale, joules=edge.joules and edge.joules * scale)
-        return self._steps[n]
+    def _slope(self, n: int, depth: int, step: Step) -> tuple[float, float]:
+        """Returns a step's ms for each token of mean context, and the least that it takes."""
+        lengths, mean = self.lengths, self.lengths.mean_context
+        if lengths.shortest_context >= lengths.longest_context:
+            return 0.0, 0.0
+        reach = lengths.context_sd / math.sqrt(n)
+        low = max(mean - reach, lengths.shortest_context)
+        high = max(min(mean + reach, lengths.longest_context), mean)
+        try:
+            top = self._ask(n, depth, high).ms
+        except Unmeasured:
+            top = math.inf
+        if math.isinf(top):
+            high, top = mean, step.ms
+        slope = max(top - self._ask(n, depth, low).ms, 0) / (high - low)
+        return slope, min(self._ask(n, depth, lengths.shortest_context).ms, step.ms)
 
-    def price(self, n: int) -> Price:
-        step, lengths, slope, least = self.step(n), self.lengths, 0.0, 0.0
-        mean, known, depth = lengths.mean_context, min(n, self.widest_known), self.depth(n)
-        if lengths.shortest_context < lengths.longest_context:
-            reach = lengths.context_sd / math.sqrt(n)
-            low = max(mean - reach, lengths.shortest_context)
-            high = max(min(mean + reach, lengths.longest_context), mean)
-            try:
-                top = self._ask(known, depth, high).ms
-            except Unmeasured:
-                top = math.inf
-            if math.isinf(top):
-                high, top = mean, self.step(known).ms
-            slope = max(top - self._ask(known, depth, low).ms, 0) / (high - low)
-            least = min(self._ask(known, depth, lengths.shortest_context).ms, step.ms)
-        price = self.prices[n] = Price(step.ms - slope * mean, slope / n, least, step.tokens, depth)
-        return price
-
-    def work(self, n: int) -> float:
-        """The mean tokens that a request's steps yield, with the last one's overshoot."""
-        return self._mean_steps[self.depth(n)] * self.tokens[self.depth(n)]
+    def _price_steps(self) -> None:
+        """Fills `at` with each field of a step, by width and at the mean context. What is not known is NaN."""
+        widths, mean = np.arange(self.max_width + 1), self.lengths.mean_context
+        known = min(self.widest_known, self.max_width)
+        self.depth_at = np.take(self._depths, np.searchsorted(self._bounds, np.minimum(widths, known)))
+        edges = {known, self.narrowest_known, *self._bounds, *(bound + 1 for bound in self._bounds)}
+        knots, rows = sorted(n for n in KNOTS | edges if n <= known), []
+        for n in knots:
+            step = self._ask(n, depth := int(self.depth_at[n]), mean)
+            rows.append((*step, *self._slope(n, depth, step)))
+        *fields, slope, least = (np.interp(widths, knots, column) for column in np.array(rows, float).T)
+        self.at: dict[str, Floats] = dict(zip(Step._fields, fields, strict=True))
+        inner, rise = max(known // 2, self.narrowest_known), 1 / known
+        if inner < known:
+            rise = max(1 - self._ask(inner, depth, mean).ms / step.ms, 0) / (known - inner)
+        for name in ("ms", "joules"):
+            self.at[name] *= 1 + np.maximum(widths - known, 0) * rise
+        self._lines = self.at["ms"] - slope * mean, slope / np.maximum(widths, 1), least
 
     def rate_at(self, n: int) -> float:
-        """Requests a second."""
-        step = self.step(n)
-        return 1e3 / (self.mean_stall_ms + self.work(n) / step.tokens * step.ms / n)
+        """Returns the requests a second that a replica serves while it is held at this width."""
+        return float(
+            1e3 / (self.mean_stall_ms + self.work_at[n] / self.at["tokens"][n] * self.at["ms"][n] / n)
+        )
 
     def width_for(self, rate: float) -> int:
-        """Where it would settle if requests came evenly."""
+        """Returns the width at which it would settle if requests came evenly."""
         return 1 + bisect_left(range(1, self.full_width), rate, key=self.rate_at)
 
     @property
@@ -210,14 +210,14 @@ class Policy:
 
     @property
     def most_rate(self) -> float:
-        """With a queue that never empties, at the widest batch that fits and is known."""
+        """The requests a second with a queue that never empties, at the widest batch that fits and is known."""
         return self.rate_at(min(self.full_width, self.widest_known))
 
     def too_wide(self, needed: int) -> Unmeasured:
         width = min(1 << (max(needed, self.widest_known + 1) - 1).bit_length(), self.max_width)
         return Unmeasured(
             f"This load takes {self.model.name} past width {self.widest_known}, the widest measured at "
-            f"k={self.depth(self.widest_known)}. Add `widths` up to {width}",
+            f"k={self.depth_at[-1]}. Add `widths` up to {width}",
             width=width,
         )
 

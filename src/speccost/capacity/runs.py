@@ -15,7 +15,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from speccost.capacity.batching import TURNAROUND_MS, Requests, Trace, serve
+from speccost.capacity.batching import TURNAROUND_MS, Requests, Timeline, serve
 from speccost.capacity.lengths import DEVIATES, RARE, STRATA, Floats, strata, usual_most
 from speccost.capacity.policy import Policy
 
@@ -28,10 +28,11 @@ NEGLIGIBLE_IDLE = 1e-3  # of the time
 @dataclass(frozen=True)
 class Run:
     token_ms: Floats  # of each request
-    first_token_ms: float
+    first_ms: Floats  # to each request's first token
     rate: float  # requests a second
     mean_width: float
     joules: float  # for each request
+    decoding_joules: float  # of those, for its steps
     spread: float  # of all its times
     joules_spread: float
     speedup_spread: float
@@ -55,7 +56,7 @@ def p95(figures: Floats) -> float:
 
 
 def _white_order(values: Floats, random: np.random.Generator) -> Indices:
-    """A random order of these rising values that has a flat spectrum, as independent ones have on average."""
+    """Returns a random order of these rising values that has a flat spectrum, as independent ones have on average."""
     order, centred = random.permutation(len(values)), values - values.mean()
     for _ in range(WHITENING if len(values) > STRATA else 0):
         flat = np.fft.irfft(np.exp(1j * np.angle(np.fft.rfft(centred[order]))), len(values))
@@ -65,7 +66,7 @@ def _white_order(values: Floats, random: np.random.Generator) -> Indices:
 
 @lru_cache(16)
 def _draws(count: int, seed: int) -> tuple[Floats, Indices, Floats]:
-    """Gaps with a mean of 1, an order for the lengths, and luck with the drafts."""
+    """Returns gaps with a mean of 1, an order for the lengths, and luck with the drafts."""
     random = np.random.default_rng(seed)
     gaps = -np.log1p(-(np.arange(count) + 0.5) / count)
     gaps = gaps[_white_order(gaps, random)]
@@ -84,14 +85,11 @@ def _requests(policy: Policy, arrivals: Floats, picks: Indices, luck: Floats, be
     outputs, is_new = lengths.outputs[picks], np.arange(len(picks)) >= begun
     outputs[:begun] = np.ceil(outputs[:begun] * (_draws(begun, 0)[1] + 0.5) / begun) if begun else 0
     # Half a step short, so that it ends on its last step whatever the rounding.
-    work = {
-        depth: ((policy.steps(picks, outputs, luck, depth) - 0.5) * tokens).tolist()
-        for depth, tokens in policy.tokens.items()
-    }
+    work = policy.work(picks, outputs, luck, short_by=0.5)
     prompt, ms, stall = (
-        (each[picks] * is_new).tolist() for each in (lengths.inputs, policy.prefill_ms, policy.stall_ms)
+        each[picks] * is_new for each in (lengths.inputs, policy.prefill_ms, policy.stall_ms)
     )
-    return Requests([*arrivals.tolist(), math.inf], prompt, ms, stall, lengths.contexts[picks].tolist(), work)
+    return Requests(np.append(arrivals, math.inf), prompt, ms, stall, lengths.contexts[picks], work)
 
 
 def _weighted(figures: Floats, weights: Floats) -> float:
@@ -100,22 +98,24 @@ def _weighted(figures: Floats, weights: Floats) -> float:
 
 
 def _run(
-    policy: Policy, requests: Requests, trace: Trace, picks: Indices, counted: range, rate: float | None
+    policy: Policy, requests: Requests, picks: Indices, counted: range, rate: float | None, clients: int = 0
 ) -> Run:
-    """With no rate, it is the counted requests over the run's whole time."""
+    """With no rate and no clients, the rate is the counted requests over the run's whole time."""
+    trace: Timeline = serve(policy.scheduler, requests, counted.start, counted.stop, int(clients))
     part = slice(counted.start, counted.stop)
-    arrival, first, last = (
-        np.array(each[part]) for each in (requests.arrival_ms, trace.first_ms, trace.last_ms)
-    )
+    arrival, first, last = (each[part] for each in (requests.arrival_ms, trace.first_ms, trace.last_ms))
     rest = policy.lengths.outputs[picks[part]] - 1
-    rate = rate or 1e3 * len(counted) / trace.end_ms
-    used = [n for n, steps in enumerate(trace.steps[: trace.joined + 1]) if steps]
-    widths, steps = np.array(used), np.array([trace.steps[n] for n in used])
-    ms, tokens, joules, spread, joules_spread, speedup, energy_gain, _ = np.array(
-        list(map(policy.step, used)), float
-    ).T
-    time, energy = steps * ms, steps * joules
-    served = float(steps * widths * tokens @ [1 / policy.work(n) for n in used])
+    # By Little's law, since every client always has one request out.
+    rate = rate or 1e3 * (
+        clients / float((last - arrival).mean()) if clients else len(counted) / trace.end_ms
+    )
+    (widths,) = np.nonzero(trace.steps)
+    steps, at = trace.steps[widths], {name: each[widths] for name, each in policy.at.items()}
+    time, energy = steps * at["ms"], steps * at["joules"]
+    speedup, energy_gain = (
+        np.hypot(at[f"{name}_ratio_spread"], at["tokens_spread"]) for name in ("ms", "joules")
+    )
+    served = float(steps * widths * at["tokens"] @ (1 / policy.work_at[widths]))
     prefill_ms, idle = trace.prefill_ms / trace.joined, trace.idle_ms / trace.end_ms
     idle_w = policy.model.idle_w
     if idle_w is None:
@@ -125,14 +125,15 @@ def _run(
     has_joules = bool(np.all(energy > 0))
     return Run(
         (last - first)[rest > 0] / rest[rest > 0],
-        float((first - arrival).mean()) if policy.has_prefill else math.nan,
+        first - arrival if policy.has_prefill else np.full(1, math.nan),
         rate,
         rate * float((last - first).mean()) / 1e3,
         float(total_j),
-        decoding * _weighted(spread, time) + (1 - decoding) * policy.prefill_spread,
-        _weighted(joules_spread, energy) if has_joules else math.nan,
+        float(energy.sum() / served),
+        decoding * _weighted(at["spread"], time) + (1 - decoding) * policy.prefill_spread,
+        _weighted(at["joules_spread"], energy) if has_joules else math.nan,
         decoding * _weighted(speedup, time),
-        _weighted(energy_gain, energy) * energy.sum() / served / total_j if has_joules else math.nan,
+        _weighted(energy_gain, energy) if has_joules else math.nan,
         float(time[widths > policy.widest_known].sum() / time.sum()),
         float(time[widths < policy.narrowest_known].sum() / time.sum()),
         float(np.interp((1 - RARE / 2) * time.sum(), time.cumsum(), widths)),
@@ -140,12 +141,12 @@ def _run(
 
 
 def is_overloaded(policy: Policy, rate: float) -> bool:
-    """Past the known widths this rests on their line."""
+    """Past the known widths, the answer rests on the line through them."""
     return rate >= FULL * policy.rate_at(policy.full_width)
 
 
 def memory(policy: Policy, rate: float) -> float:
-    """About how many requests pass before the width forgets. Wider batches are slower, which prolongs it."""
+    """Returns about how many requests pass before the width forgets. Wider batches are slower, which prolongs it."""
     n = policy.width_for(rate)
     wider = min(2 * n, policy.full_width)
     feedback = (
@@ -156,7 +157,7 @@ def memory(policy: Policy, rate: float) -> float:
 
 
 def count_for(least: int, wanted: float, most: int) -> int:
-    """By doubling, so that like loads under different policies get the same draws."""
+    """Doubles the count, so that like loads under different policies get the same draws."""
     count = least
     while count < min(wanted, most):
         count *= 2
@@ -164,7 +165,7 @@ def count_for(least: int, wanted: float, most: int) -> int:
 
 
 def _trailing(policy: Policy, width: int) -> int:
-    """Enough requests to keep the load up until the counted ones have ended."""
+    """Returns enough requests to keep the load up until the counted ones have ended."""
     outputs = policy.lengths.outputs
     return math.ceil((width + 3 * math.sqrt(width) + 3) * usual_most(outputs) / float(outputs.mean()))
 
@@ -181,7 +182,7 @@ def poisson(policy: Policy, rate: float, count: int, seed: int = 0) -> Run:
     gaps[:begun] = 0
     requests = _requests(policy, gaps.cumsum() * 1e3 / rate, picks, luck, begun)
     counted = range(begun + lead, begun + lead + count)
-    return _run(policy, requests, serve(policy, requests, counted), picks, counted, rate)
+    return _run(policy, requests, picks, counted, rate)
 
 
 def closed(policy: Policy, clients: int, count: int, seed: int = 0) -> Run:
@@ -192,21 +193,15 @@ def closed(policy: Policy, clients: int, count: int, seed: int = 0) -> Run:
     arrivals = np.full(len(order), math.inf)
     arrivals[:clients] = np.arange(clients) * TURNAROUND_MS
     requests = _requests(policy, arrivals, picks[order], luck[order])
-    counted = range(clients, clients + count)
-    trace = serve(policy, requests, counted, clients)
-    # Little's law: every client always has one request out.
-    cycle_ms = (
-        sum(trace.last_ms[clients : counted.stop]) - sum(requests.arrival_ms[clients : counted.stop])
-    ) / count
-    return _run(policy, requests, trace, picks[order], counted, 1e3 * clients / cycle_ms)
+    return _run(policy, requests, picks[order], range(clients, clients + count), None, clients)
 
 
 def replay(policy: Policy, seconds: Floats, seed: int = 0) -> Run:
-    """From an idle replica until the last answer ends. Every request counts."""
+    """Runs from an idle replica until the last answer ends. Every request counts."""
     order, counted = np.argsort(seconds, kind="stable"), range(len(seconds))
     picks = order % len(policy.lengths.inputs)
     luck = np.random.default_rng(seed).permutation(
         np.resize(DEVIATES, STRATA * math.ceil(len(order) / STRATA))
     )
     requests = _requests(policy, (seconds[order] - seconds.min()) * 1e3, picks, luck[: len(order)])
-    return _run(policy, requests, serve(policy, requests, counted), picks, counted, None)
+    return _run(policy, requests, picks, counted, None)

@@ -13,12 +13,13 @@ from speccost.capacity import runs
 from speccost.capacity.lengths import RARE, Lengths, Tokens
 from speccost.capacity.policy import Depth, Policy
 from speccost.capacity.runs import Run
-from speccost.planning.serving import ReplicaModel
+from speccost.planning.surface import CostSurface
 
 PRECISION = 0.005
 LEAST_RUNS, MOST_RUNS, MOST_REQUESTS = 4, 64, 400_000
 LEAST_POISSON, MEMORIES = 4000, 60  # requests in a run, and as a multiple of the width's memory
 LEAST_CLOSED, ROUNDS = 250, 10  # requests in a run, and for each client
+LEAST_RATE = 1e-6
 J_PER_KWH = 3.6e6
 
 
@@ -47,7 +48,7 @@ def known(figure: float) -> float | None:
 
 
 def price_of(policy: Policy, gpu_hour_price: float | None, rate: float) -> float:
-    """Of a million output tokens, from one replica at this rate. One with no GPU is priced as one GPU."""
+    """Returns the price of a million output tokens, from one replica at this rate. One with no GPU is priced as one GPU."""
     if gpu_hour_price is None or policy.model.gpus is None:
         return math.nan
     return (
@@ -61,11 +62,12 @@ def kwh_of(policy: Policy, joules: float) -> float:
 
 def left_out_of(policy: Policy, joules: float, gpu_hour_price: float | None) -> list[str]:
     said, model = list(dict.fromkeys(policy.left_out)), policy.model
+    has_joules = policy.at["joules"][1] > 0
     if math.isnan(joules):
         lacking = "Idle power was"
-        if not policy.step(1).joules or model.idle_w is not None:
+        if not has_joules or model.idle_w is not None:
             lacking = "The joules of a step were"
-        if policy.step(1).joules and math.isnan(policy.prefill_j_per_ms):
+        if has_joules and math.isnan(policy.prefill_j_per_ms):
             lacking = "The joules of prefill were"
         said.append(f"{lacking} not measured, so there is no figure for energy.")
     if gpu_hour_price is not None and model.gpus is None:
@@ -89,9 +91,9 @@ def _pooled(run: Callable[[int], Run], seed: int) -> list[Run]:
 
 
 def _poisson(policy: Policy, rate: float, seed: int) -> list[Run]:
-    """Empty if it is overloaded."""
-    if not 0 < rate < math.inf:
-        raise ValueError("requests_per_second must be above 0")
+    """Returns no run if the replica is overloaded."""
+    if not LEAST_RATE <= rate < math.inf:
+        raise ValueError(f"requests_per_second must be at least {LEAST_RATE:g}")
     if runs.is_overloaded(policy, rate):
         if policy.is_fully_known or rate * policy.mean_stall_ms >= 1e3:
             return []
@@ -119,7 +121,7 @@ def _replay(policy: Policy, arrivals: Sequence[float], seed: int) -> list[Run]:
 
 
 def simulate(
-    model: ReplicaModel,
+    model: CostSurface,
     *,
     input_tokens: Tokens,
     output_tokens: Tokens,
@@ -138,6 +140,8 @@ def simulate(
         raise ValueError("give one of concurrency, requests_per_second and arrivals")
     if arrivals is not None and {np.size(input_tokens), np.size(output_tokens)} - {1, len(arrivals)}:
         raise ValueError("with arrivals, give one length for all, or one for each")
+    if gpu_hour_price is not None and not 0 <= gpu_hour_price < math.inf:
+        raise ValueError("gpu_hour_price must be 0 or more")
     policy = Policy(model, Lengths(input_tokens, output_tokens), k)
     if arrivals is not None:
         found = _replay(policy, arrivals, seed)
@@ -165,7 +169,7 @@ def simulate(
         mean_width=mean("mean_width"),
         ms_per_token=mean("ms_per_token"),
         p95_ms_per_token=runs.p95(np.concatenate([run.token_ms for run in found])),
-        first_token_ms=known(mean("first_token_ms")),
+        first_token_ms=known(fmean(run.first_ms.mean() for run in found)),
         price_per_million_tokens=known(price_of(policy, gpu_hour_price, mean("rate"))),
         kwh_per_million_tokens=known(kwh_of(policy, mean("joules"))),
         noise=_noise(found),

@@ -66,7 +66,7 @@ class Sizing:
         return self._samples[load, count]
 
     def run(self, load: float) -> Run:
-        """A sample that the searches and intervals also rest on."""
+        """Returns a sample that the searches and intervals also rest on."""
         if load not in self._runs:
             self._runs[load] = self.sample(load, self.count(load))
         return self._runs[load]
@@ -101,7 +101,7 @@ class Sizing:
         return top, "widths" if top < ceiling else "saturation"
 
     def _crossing(self, figure: Callable[[Run], float], most: float) -> float:
-        """The load at which a figure first passes `most`: 0 if it always does, the heaviest run if never."""
+        """Returns the load at which a figure first passes `most`: 0 if it always does, the heaviest run if never."""
         load = before = 0.0
         for heavier in sorted(self._runs):
             after = figure(self._runs[heavier])
@@ -124,14 +124,14 @@ class Sizing:
                 return
 
     def most_at(self, slowdown: float) -> float:
-        """0 if no load meets the SLO."""
+        """Returns the most load of a replica that is so much slower, or 0 if none meets the SLO."""
         return self._within(self.slo and self.slo / slowdown) / (slowdown if self.is_open else 1)
 
     def _replicas_for(self, most: float) -> int | None:
         return math.ceil(self.total / most) if most else None
 
     def replicas_at(self, slowdown: float) -> int | None:
-        """Never on the wrong side of `replicas`, which rests on a finer run."""
+        """Returns the count if they were so much slower. It is never on the wrong side of `replicas`, which rests on a finer run."""
         if (
             self.slo and math.isfinite(slowdown) and not self.is_open
         ):  # clients move in waves, so it is no line
@@ -143,11 +143,11 @@ class Sizing:
         return max(found, self.replicas) if slowdown > 1 else min(found, self.replicas)
 
     def share(self, replicas: int) -> float:
-        """Of the busiest replica."""
+        """Returns the load of the busiest replica."""
         return self.total / replicas if self.is_open else math.ceil(self.total / replicas)
 
     def settle(self, count: int) -> Run | None:
-        """The run at the chosen load, with replicas added until that run itself keeps the limits."""
+        """Returns the run at the chosen load, with replicas added until that run itself keeps the limits."""
         while self.replicas:
             load = self.share(self.replicas)
             run = self._runs[load] = self.sample(load, count)
@@ -160,7 +160,7 @@ class Sizing:
         return None
 
     def rate(self, replicas: int) -> float:
-        """The mean of the replicas' requests a second. Clients may not divide evenly."""
+        """Returns the mean of the replicas' requests a second. Clients may not divide evenly."""
         if self.is_open:
             return self.total / replicas
         fewer, fuller = divmod(int(self.total), replicas)
@@ -168,7 +168,7 @@ class Sizing:
         return sum(many * self.run(clients).rate for many, clients in rates if many and clients) / replicas
 
     def slower(self, name: str, load: float, slowdown: float) -> float:
-        """The factor on a latency if the replica were that much slower. Infinite if it would be overloaded."""
+        """Returns the factor on a latency if the replica were that much slower: infinite if overloaded."""
         if not self.is_open or not math.isfinite(slowdown):
             return slowdown
         if (scaled := load * slowdown) > max(self._runs):
@@ -179,6 +179,18 @@ class Sizing:
         figures = np.maximum.accumulate([getattr(self._runs[each], name) for each in loads])
         return slowdown * float(np.interp(scaled, loads, figures) / np.interp(load, loads, figures))
 
-    @property
-    def best_p95(self) -> float:
-        return self.run(self.loads[0]).p95_ms_per_token
+    def needed_width(self, replicas: int) -> int:
+        """Returns the widest batch that a cost table must have, for the load to be sized at this count.
+
+        Past the known widths it rests on the line through them.
+        """
+        policy, load = self.policy, self.share(replicas)
+        n = min(policy.width_for(load) if self.is_open else int(load), policy.full_width)
+        if self.slo:  # by Little's law, a request takes n / rate
+            seconds = self.slo * float(policy.lengths.outputs.mean()) / 1e3
+            n = max(bisect(range(1, n + 1), seconds, key=lambda each: each / policy.rate_at(each)), 1)
+        if self.is_open:
+            n = math.ceil(
+                (n + WIDTH_DEVIATE * math.sqrt(runs.memory(policy, policy.rate_at(n)))) / WIDTH_MARGIN
+            )
+        return min(1 << (n - 1).bit_length(), policy.max_width)

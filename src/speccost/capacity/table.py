@@ -1,189 +1,123 @@
-"""The capacity table: a row for each policy, at the fewest replicas that serve the load.
+"""What a load takes under each policy: the fewest replicas that serve it, and their latency, price and energy.
 
-`_low` and `_high` are the figures of a replica that is faster or slower by the cost table's intervals, averaged
-over where its time goes. `speedup` and `energy_gain` are against `off` with both on the larger count of replicas,
-and their ends, like `replicas_at_least_gain`, come from the intervals of the ratios alone, which do not drift.
+An interval holds the figures of a replica that is faster or slower by the cost table's intervals, averaged over
+where its time goes. A gain is against `off`, with both on the larger count of replicas. Its ends, like
+`replicas_at_least_gain`, come from the intervals of the ratios alone, which do not drift.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
-import polars as pl
-
+from speccost.capacity.figures import Capacity, Point
 from speccost.capacity.lengths import RARE, Lengths, Tokens
 from speccost.capacity.policy import Depth, DoesNotFit, Policy
-from speccost.capacity.runs import Run
-from speccost.capacity.simulation import kwh_of, left_out_of, price_of
+from speccost.capacity.runs import Run, p95
+from speccost.capacity.simulation import known, kwh_of, left_out_of, price_of
 from speccost.capacity.sizing import FINER, MOST, Sizing
 from speccost.config.load import Load
-from speccost.planning.serving import ReplicaModel, Unmeasured
-
-Row = dict[str, Any]
-ENDS = (("_low", -1), ("_high", 1))
-
-
-def _bounded(*names: str) -> list[str]:
-    return [name + end for name in names for end in ("", "_low", "_high")]
-
-
-SCHEMA = pl.Schema(
-    {"policy": pl.String()}
-    | dict.fromkeys([*_bounded("replicas"), "gpus"], pl.Int64())
-    | dict.fromkeys(
-        [
-            *("mean_width", *_bounded("ms_per_token"), "p95_ms_per_token", "first_token_ms"),
-            "max_requests_per_second",
-            *_bounded("price_per_million_tokens", "kwh_per_million_tokens", "speedup", "energy_gain"),
-        ],
-        pl.Float64(),
-    )
-    | {"replicas_at_least_gain": pl.Int64()}
-    | dict.fromkeys(("limited_by", "basis", "note"), pl.String())
-)
-CURVES = pl.Schema(
-    {"policy": pl.String(), "concurrency": pl.Int64()}
-    | dict.fromkeys(["requests_per_second", *_bounded("ms_per_token", "p95_ms_per_token")], pl.Float64())
-)
-
-
-@dataclass(frozen=True)
-class Capacity:
-    table: pl.DataFrame
-    curves: pl.DataFrame  # of one replica
-    left_out: list[str]
+from speccost.core.estimate import Estimate
+from speccost.planning.surface import CostSurface, Unmeasured
 
 
 def _is_too_narrow(sizing: Sizing, load: float, run: Run) -> bool:
     return run.too_narrow > RARE and (sizing.is_open or load < sizing.policy.narrowest_known)
 
 
-def _latency(sizing: Sizing, name: str, load: float, run: Run) -> Row:
+def _latency(sizing: Sizing, name: str, load: float, run: Run) -> Estimate:
     figure = getattr(run, name)
-    ends = {name + end: figure * sizing.slower(name, load, math.exp(sign * run.spread)) for end, sign in ENDS}
-    return {name: figure} | ends
+    ends = (known(figure * sizing.slower(name, load, math.exp(sign * run.spread))) for sign in (-1, 1))
+    return Estimate(figure, *ends)
 
 
-def _curve(sizing: Sizing) -> Iterable[Row]:
-    for load in sizing.loads:
-        if not _is_too_narrow(sizing, load, run := sizing.run(load)):
-            row = {"requests_per_second": run.rate, "concurrency": None if sizing.is_open else int(load)}
-            yield (
-                row
-                | _latency(sizing, "ms_per_token", load, run)
-                | _latency(sizing, "p95_ms_per_token", load, run)
-            )
-
-
-def _unmet(sizing: Sizing) -> Row:
-    policy = sizing.policy
-    if policy.narrowest_known > 1:
-        said = f"No count of replicas is known to meet {sizing.slo:g} ms a token. {policy.too_narrow()}."
-        return {"note": said, "limited_by": "widths"}
-    said = (
-        f"No count of replicas meets {sizing.slo:g} ms a token: with a replica to itself, a request's p95 is "
-        f"{sizing.best_p95:.3g} ms."
-    )
-    return {"note": said, "limited_by": "slo"}
-
-
-def _served(sizing: Sizing, replicas: int, run: Run, hour_price: float | None) -> Row:
-    policy, load, gpus = sizing.policy, sizing.share(replicas), sizing.policy.model.gpus
-    price, kwh = price_of(policy, hour_price, sizing.rate(replicas)), kwh_of(policy, run.joules)
-    row = _latency(sizing, "ms_per_token", load, run) | {
-        "replicas": replicas,
-        "gpus": None if gpus is None else gpus * replicas,
-        "mean_width": run.mean_width,
-        "p95_ms_per_token": run.p95_ms_per_token,
-        "first_token_ms": run.first_token_ms,
-        "max_requests_per_second": sizing.most if sizing.is_open else sizing.run(sizing.most).rate,
-        "price_per_million_tokens": price,
-        "kwh_per_million_tokens": kwh,
-        "limited_by": sizing.limited_by,
-    }
-    for end, sign in ENDS:
-        slowdown = math.exp(sign * run.spread)
-        row["kwh_per_million_tokens" + end] = kwh * math.exp(sign * run.joules_spread)
-        if count := sizing.replicas_at(slowdown):
-            row["replicas" + end] = count
-            rate = sizing.rate(count) / (1 if sizing.is_open else slowdown)
-            row["price_per_million_tokens" + end] = (min, max)[sign > 0](
-                price_of(policy, hour_price, rate), price
-            )
-    notes = []
-    if sizing.limited_by == "widths" and replicas > 1:
-        wider = policy.too_wide(2 * policy.widest_known).width
-        notes.append(
-            f"Batches are kept within width {policy.widest_known}, the widest measured. Fewer replicas may do: "
-            f"add `widths` up to {wider}."
+def _curve(sizing: Sizing) -> list[Point]:
+    return [
+        Point(
+            None if sizing.is_open else int(load),
+            run.rate,
+            *(_latency(sizing, name, load, run) for name in ("ms_per_token", "p95_ms_per_token")),
         )
-    if _is_too_narrow(sizing, load, run):
-        notes.append(f"{policy.too_narrow()}: until then, times and energy are upper bounds.")
-    if "replicas_high" not in row and not math.isnan(run.spread):
-        notes.append("At the slow end of the measured intervals, no count of replicas meets the SLO.")
-    return row | {"note": " ".join(notes) or None}
+        for load in sizing.loads
+        if not _is_too_narrow(sizing, load, run := sizing.run(load))
+    ]
 
 
-def _gains(sizing: Sizing, off: Sizing, replicas: int, count: int) -> Row:
-    load = min(sizing.share(max(replicas, off.replicas or 0)), off.top)
-    at_own_load = sizing.sample(sizing.share(replicas), count)
-    if replicas != off.replicas:  # the ratio then decides nothing closely, and a short run will do
+def _unserved(sizing: Sizing) -> Capacity:
+    if sizing.policy.narrowest_known > 1:
+        said = f"No count of replicas is known to keep p95 TPOT under {sizing.slo:g} ms."
+        return Capacity("cells", f"{said} {sizing.policy.too_narrow()}.")
+    alone = sizing.run(sizing.loads[0]).p95_ms_per_token
+    return Capacity(
+        "slo", f"p95 TPOT is {alone:.3g} ms even on an idle replica, and the limit is {sizing.slo:g}."
+    )
+
+
+def _served(sizing: Sizing, replicas: int, run: Run, hour_price: float | None) -> Capacity:
+    policy, load, gpus = sizing.policy, sizing.share(replicas), sizing.policy.model.gpus
+    price, kwh = known(price_of(policy, hour_price, sizing.rate(replicas))), known(kwh_of(policy, run.joules))
+    counts, prices = [], []
+    for bound, slowdown in ((min, math.exp(-run.spread)), (max, math.exp(run.spread))):
+        counts.append(count := sizing.replicas_at(slowdown))
+        rate = count and price and sizing.rate(count) / (1 if sizing.is_open else slowdown)
+        prices.append(bound(price_of(policy, hour_price, rate), price) if rate and price else None)
+    return Capacity(
+        sizing.limited_by,
+        replicas=Estimate(replicas, *counts),
+        gpus=None if gpus is None else gpus * replicas,
+        mean_width=run.mean_width,
+        ms_per_token=_latency(sizing, "ms_per_token", load, run),
+        p95_ms_per_token=run.p95_ms_per_token,
+        first_token_ms=known(run.first_ms.mean()),
+        p95_first_token_ms=known(p95(run.first_ms)),
+        max_requests_per_second=sizing.most if sizing.is_open else sizing.run(sizing.most).rate,
+        price_per_million_tokens=None if price is None else Estimate(price, *prices),
+        kwh_per_million_tokens=Estimate.around(kwh, run.joules_spread) if kwh else None,
+        decoding_kwh=known(kwh_of(policy, run.decoding_joules)),
+        replicas_at_least_gain=sizing.replicas_at(math.exp(run.speedup_spread)),
+        exact_replicas=sizing.total / sizing.most,
+        widest_known=policy.widest_known,
+        needed_width=sizing.needed_width(1 if sizing.limited_by == "widths" else max(replicas - 1, 1)),
+        is_too_narrow=_is_too_narrow(sizing, load, run),
+    )
+
+
+def _with_gains(found: Capacity, sizing: Sizing, off: Sizing, count: int) -> Capacity:
+    load = min(sizing.share(max(sizing.replicas or 0, off.replicas or 0)), off.top)
+    if sizing.replicas != off.replicas:  # the ratio then decides nothing closely, and a short run will do
         count = off.count(load)
     own, plain = sizing.sample(load, count), off.sample(load, count)
-    speedup, energy_gain = plain.ms_per_token / own.ms_per_token, plain.joules / own.joules
-    row = {
-        "speedup": speedup,
-        "energy_gain": energy_gain,
-        "replicas_at_least_gain": sizing.replicas_at(math.exp(at_own_load.speedup_spread)),
-    }
-    if math.isfinite(own.speedup_spread):
-        for end, sign in ENDS:
-            row["speedup" + end] = speedup / sizing.slower(
-                "ms_per_token", load, math.exp(-sign * own.speedup_spread)
-            )
-            row["energy_gain" + end] = energy_gain * math.exp(sign * own.energy_gain_spread)
-    return row
-
-
-def _frame(rows: list[Row], schema: pl.Schema) -> pl.DataFrame:
-    return pl.DataFrame(rows, schema).with_columns(pl.col(pl.Float64).fill_nan(None))
+    speedup, spread = plain.ms_per_token / own.ms_per_token, own.speedup_spread
+    ends = (speedup / sizing.slower("ms_per_token", load, math.exp(sign * spread)) for sign in (1, -1))
+    whole, decoding = known(plain.joules / own.joules), known(plain.decoding_joules / own.decoding_joules)
+    whole_spread = own.energy_gain_spread * own.decoding_joules / own.joules
+    return replace(
+        found,
+        speedup=Estimate(speedup, *ends) if 0 < spread < math.inf else Estimate(speedup),
+        energy_gain=Estimate.around(whole, whole_spread) if whole else None,
+        decoding_energy_gain=Estimate.around(decoding, own.energy_gain_spread) if decoding else None,
+    )
 
 
 def capacity(
-    model: ReplicaModel,
-    load: Load,
-    input_tokens: Tokens,
-    output_tokens: Tokens,
-    schedule: Mapping[int, int] | None,
-    depths: Iterable[int],
-) -> Capacity:
-    """The lengths are those given here, not the load's. A policy that cannot be sized has nulls and a note."""
-    lengths = Lengths(input_tokens, output_tokens)
-    policies: dict[str, Depth] = {f"k={k}" if k else "off": k for k in sorted({0, *depths})}
-    if schedule:
-        policies["plan"] = schedule
-    rows: dict[str, Row] = {name: {"policy": name, "basis": "model"} for name in policies}
-    sizings = {}
+    model: CostSurface, load: Load, input_tokens: Tokens, output_tokens: Tokens, policies: Mapping[str, Depth]
+) -> dict[str, Capacity]:
+    """Sizes each policy, of which one is named `off`. The lengths are those given here, not the load's."""
+    lengths, sizings, found = Lengths(input_tokens, output_tokens), {}, {}
     for name, k in policies.items():
         try:
             sizings[name] = Sizing(Policy(model, lengths, k), load)
         except (Unmeasured, DoesNotFit) as error:
-            rows[name]["note"] = f"{error}."
+            found[name] = Capacity("cells" if isinstance(error, Unmeasured) else "fit", f"{error}.")
     # One count for all, so that they are compared on the same requests.
     counts = [each.count(each.share(each.replicas)) for each in sizings.values() if each.replicas]
     count = min(FINER * max(counts, default=0), MOST)
-    left_out, curves = [], []
+    settled = {name: sizing.settle(count) for name, sizing in sizings.items()}
     for name, sizing in sizings.items():
-        run = sizing.settle(count)
-        if run and sizing.replicas:
-            rows[name] |= _served(sizing, sizing.replicas, run, load.gpu_hour_price)
-            if "off" in sizings:
-                rows[name] |= _gains(sizing, sizings["off"], sizing.replicas, count)
+        if (run := settled[name]) and sizing.replicas:
+            own = _served(sizing, sizing.replicas, run, load.gpu_hour_price)
+            own = _with_gains(own, sizing, sizings["off"], count) if "off" in sizings else own
         else:
-            rows[name] |= _unmet(sizing)
-        left_out += left_out_of(sizing.policy, run.joules if run else 0, load.gpu_hour_price)
-        curves += [point | {"policy": name} for point in _curve(sizing)]
-    return Capacity(
-        _frame(list(rows.values()), SCHEMA), _frame(curves, CURVES), list(dict.fromkeys(left_out))
-    )
+            own = _unserved(sizing)
+        left_out = left_out_of(sizing.policy, run.joules if run else 0, load.gpu_hour_price)
+        found[name] = replace(own, left_out=left_out, curve=_curve(sizing))
+    return {name: found[name] for name in policies}

@@ -1,15 +1,19 @@
 """The speccost command: the workflow from any folder, and its helpers."""
 
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from speccost import __version__
 from speccost.core.errors import Refusal
 from speccost.core.streams import ignore_closed_pipes
 
-# Each is a function in the module of its name, which is imported only when it is needed.
-COMMANDS = ("init", "doctor", "confirm", "report", "compare")
+# Each is a function in a module, which is imported only when it is needed.
+COMMANDS = {"init": "init", "doctor": "doctor", "confirm": "run", "report": "report", "compare": "compare"}
 RUN_OPTIONS = """options:
   --configfile FILE       the config; without it, speccost.yaml if that is there
   --config KEY=VALUE      single keys, over the file's
@@ -34,9 +38,17 @@ Each command has its own --help. A target is a rule's name, or a file under resu
 
 
 def workflow_folder() -> Path:
-    """Where the Snakefile is: in the package for a wheel, and at the root for a checkout."""
+    """Returns where the Snakefile is: in the package for a wheel, and at the root for a checkout."""
     package = Path(__file__).parents[1]
     return package / "_workflow" if (package / "_workflow").exists() else package.parents[1]
+
+
+def with_default_subjects(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Snakemake's own merging of configs would let the default's keys leak into the user's."""
+    has_subjects = any(str(key).strip().lower() == "subjects" for key in given)
+    return dict(given) | (
+        {} if has_subjects else yaml.safe_load((workflow_folder() / "config/config.yaml").read_bytes())
+    )
 
 
 def asks_for_help(arguments: list[str]) -> bool:
@@ -55,7 +67,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     else:
         name = "run"
-    status: int = getattr(import_module(f"{__name__}.{name}"), name)(arguments)
+    status: int = getattr(import_module(f"{__name__}.{COMMANDS.get(name, name)}"), name)(arguments)
     return status
 
 

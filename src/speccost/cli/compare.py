@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from speccost.core.errors import Refusal
+from speccost.core.provenance import Provenance
 from speccost.core.record import PRICED, differences
-from speccost.core.store import Stamp, read_table
 from speccost.report.grid import Grid, figure
 from speccost.report.terminal import print_grid
+from speccost.tables.table import CostTable
 
 COMPARED = {"wall_ms": "ms", "step_j": "J", "tokens_per_step": "tokens", "speedup": "speedup"}
 TABLE = "cost_table.parquet"
@@ -24,37 +25,37 @@ def _is_retired(file: Path, folder: Path) -> bool:
 
 def _by_cell(rows: list[Row]) -> dict[tuple[str, int, int], Row]:
     """The first part of a key names the variant, where the table has several."""
-    names = [f"{row.get('draft')} {row.get('context')}" for row in rows]
+    names = [f"{row['draft']} {row['context']}" for row in rows]
     is_listed = len(set(names)) > 1
     return {
         (name if is_listed else "", row["n"], row["k"]): row for name, row in zip(names, rows, strict=True)
     }
 
 
-def _tables(folder: Path) -> dict[str, tuple[dict[tuple[str, int, int], Row], Stamp]]:
-    """By their folders' names: those of a subject's folder, a results folder, or the folder that holds one."""
+def _tables(folder: Path) -> dict[str, tuple[dict[tuple[str, int, int], Row], Provenance]]:
+    """Returns by their folders' names the tables of a subject's folder, a results folder, or the folder that holds one."""
     for pattern in (TABLE, f"results/*/{TABLE}", f"*/{TABLE}"):
         if files := [file for file in sorted(folder.glob(pattern)) if not _is_retired(file, folder)]:
-            tables = {file.absolute().parent.name: read_table(file) for file in files}
-            return {name: (_by_cell(table.to_pylist()), stamp) for name, (table, stamp) in tables.items()}
+            tables = {file.absolute().parent.name: CostTable.read(file) for file in files}
+            return {name: (_by_cell(frame.to_dicts()), each) for name, (frame, each) in tables.items()}
     raise Refusal(f"there is no {TABLE} in {folder} or its subjects' folders")
 
 
 def _compare_cell(before: Row | None, after: Row | None, floor: float) -> tuple[list[str], list[str]]:
-    """Each figure's pair and change, and what differs."""
+    """Returns each figure's pair and change, and what differs."""
     statuses = [row["status"] if row else "absent" for row in (before, after)]
     if not (before and after and set(statuses) <= set(PRICED)):
         return [figure(None)] * 3 * len(COMPARED), [" to ".join(statuses)] * (statuses[0] != statuses[1])
     texts, differing = [], []
     for column, unit in COMPARED.items():
-        old, new = before.get(column), after.get(column)  # format 1 has no speedup
+        old, new = before[column], after[column]
         texts += [figure(old), figure(new), f"{new / old - 1:+.1%}" if old and new else figure(None)]
         if old and new:
-            noise = math.hypot(
-                *((row[f"{column}_high"] or row[column]) - row[column] for row in (before, after))
-            )
+            highs = ((row[f"{column}_high"] or row[column]) - row[column] for row in (before, after))
+            # Two predictions share their error, so it cannot explain a difference between them.
+            noise = 0 if set(statuses) == {"predicted"} else math.hypot(*highs)
             differing += [unit] * (abs(new - old) > max(noise, floor * old))
-        elif (old or new) and column in before.keys() & after.keys():
+        elif (old or new) and column != "speedup":  # format 1 has none, and it follows from the others
             differing.append(f"{unit} on one side only")
     return texts, differing
 
@@ -94,9 +95,9 @@ def compare(arguments: list[str]) -> int:
             texts, marks = _compare_cell(before.get(cell), after.get(cell), options.floor)
             rows.append([*map(str, cell), *texts, ", ".join(marks)])
             differing += bool(marks)
-        print_grid(name, Grid(heads, rows))
+        print_grid(name, Grid(heads, rows).without_empty_columns())
         for part in ("setup", "settings"):
-            if changed := differences(new.provenance[part], old.provenance[part]):
+            if changed := differences(getattr(new, part), getattr(old, part)):
                 print(f"B's {part} against A's: {changed}")
     print(f"\n{differing} cells differ by more than the noise.")
     for name in unmatched:

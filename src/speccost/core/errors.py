@@ -1,6 +1,8 @@
 """The errors that reach users as a message, without a traceback."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 EXPLAINED = 3  # the exit status of a job that has said what went wrong
@@ -16,6 +18,15 @@ def fail(message: object) -> NoReturn:
 
 class Refusal(Exception):
     """Something the user can mend. The message says what and how."""
+
+
+@contextmanager
+def naming(name: object) -> Iterator[None]:
+    """Puts the name of what is at fault before a refusal's message."""
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(f"{name}: {error}") from None
 
 
 class Infeasible(Exception):

@@ -60,6 +60,12 @@ def find_stamp(path: Path) -> Stamp | None:
     return None
 
 
+def carries(path: Path, wanted: str) -> Stamp | None:
+    """Returns the file's stamp, if it has this digest."""
+    stamp = find_stamp(path)
+    return stamp if stamp and stamp.digest == wanted else None
+
+
 def read_table(path: Path) -> tuple[pa.Table, Stamp]:
     file, stamp = _open(path)
     try:

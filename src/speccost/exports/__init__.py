@@ -1,29 +1,27 @@
-"""A plan in the formats that servers read."""
+"""A recommendation in the formats that servers read."""
 
 from collections.abc import Callable
 
-from speccost.exports import inference_lab, measuring, metrale, serve, sglang, trtllm, vllm
-from speccost.exports.source import Exported, Source
+from speccost.exports import costs, servers
+from speccost.exports.context import Exported, Exporting
 
-FORMATS: dict[str, Callable[[Source], Exported]] = {
-    "vllm.json": vllm.export,
-    "sglang.json": sglang.export,
-    "trtllm.yaml": trtllm.export,
-    "metrale.toml": metrale.export,
-    "inference-lab.csv": inference_lab.export,
-    measuring.NAME: measuring.export,
+FORMATS: dict[str, Callable[[Exporting], Exported]] = {
+    "serve.sh": servers.command,
+    "vllm.json": servers.vllm,
+    "sglang.json": servers.sglang,
+    "trtllm.yaml": servers.trtllm,
+    "metrale.toml": costs.metrale,
+    "inference-lab.csv": costs.inference_lab,
+    "measure.yaml": costs.measuring_config,
 }
 
 
-def export_all(source: Source) -> dict[str, Exported]:
+def export_all(source: Exporting) -> dict[str, str | None]:
+    """Returns each file's text, or None for one that is not written. Their README says how to use each."""
     exported = {name: export(source) for name, export in FORMATS.items()}
-    return {serve.NAME: serve.export(source, exported), **exported}
-
-
-def readme(source: Source, exported: dict[str, Exported]) -> str:
-    """Some formats have no room for a comment, so this page says what they were measured on."""
     sections = [
         f"## {name}{'' if each.text else ' (not written)'}\n\n{each.advice}\n"
         for name, each in exported.items()
     ]
-    return "\n".join([f"# Exports\n\n{source.origin}\n\n{source.coverage}\n", *sections])
+    readme = "\n".join([f"# Exports\n\n{source.summary}\n\n{source.origin}\n", *sections])
+    return {name: each.text for name, each in exported.items()} | {"README.md": readme}

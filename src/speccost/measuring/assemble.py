@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from speccost.core.record import REFERENCE, SAMPLES, Cell, Result, Telemetry, read_cell_and_samples
 from speccost.devices.meter import add_readings
-from speccost.measuring.history import Stored
+from speccost.measuring.history import StoredCell
 from speccost.timing.distribution import Distribution
 
 
@@ -50,7 +50,7 @@ def _combine(results: Sequence[Result], step_ms: list[float]) -> Result:
     return whole
 
 
-def assemble(visits: Sequence[tuple[Stored, Stored | None]]) -> tuple[Cell, pa.Table]:
+def assemble(visits: Sequence[tuple[StoredCell, StoredCell | None]]) -> tuple[Cell, pa.Table]:
     """From each visit's file, and its reference's where that was started apart."""
     cells, tables = [], []
     for own, reference in visits:

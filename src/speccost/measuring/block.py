@@ -30,7 +30,7 @@ def _summary(visit: Visit) -> str:
 
 class Block:
     def __init__(self, ledgers: Sequence[Ledger], gpus: GpuNeed | None, measure_all: str) -> None:
-        """A ledger for each variant. `measure_all` is the command that measures every cell again."""
+        """Takes a ledger for each variant. `measure_all` is the command that measures every cell again."""
         self._ledgers = {ledger.sweep: ledger for ledger in ledgers}
         self._gpus, self._measure_all = gpus, measure_all
         self._lease: Lease | None = None
@@ -41,7 +41,7 @@ class Block:
         self._stops: list[tuple[Start, Stop]] = []
 
     def measure(self) -> None:
-        """Until every cell of every ledger has an outcome."""
+        """Measures until every cell of every ledger has an outcome."""
         progress = self._progress
         with ExitStack() as self._held:
             while cells := [(sweep, key) for sweep, own in self._ledgers.items() for key in own.unsettled()]:
@@ -104,7 +104,7 @@ class Block:
         return reply
 
     def _ensure_worker(self, start: Start, served: list[Sweep]) -> str | None:
-        """Why there is none."""
+        """Starts the measuring process if none runs, and returns why that failed."""
         if self._worker:
             return None
         # A subject that cannot hold the longest context says so once, as it starts.

@@ -4,11 +4,11 @@ import fcntl
 import os
 
 from speccost.core.errors import Refusal
-from speccost.measuring.sweep import RESULTS
+from speccost.subjects.kind import RESULTS
 
 
 def claim_folder() -> None:
-    """Until this process ends. Unlike Snakemake's own lock, this one goes when its process is killed."""
+    """Holds the folder until this process ends. Unlike Snakemake's own lock, this one goes when its process is killed."""
     try:
         RESULTS.mkdir(exist_ok=True)
         fcntl.flock(

@@ -19,27 +19,27 @@ from typing import NamedTuple
 
 from speccost.core.errors import Refusal
 from speccost.core.record import Cell, Key, read_cell
-from speccost.core.store import find_stamp
+from speccost.core.store import carries, find_stamp
 from speccost.measuring.order import reference_of
 from speccost.measuring.sweep import Sweep
 
 RECORD = "record"
 
 
-class Stored(NamedTuple):
+class StoredCell(NamedTuple):
     path: Path
     cell: Cell
 
 
 def key_of(record: Path) -> Key | None:
-    """Of a record's path in any of the three places. None for any other file."""
+    """Returns the key of a record in any of the three places, and None for any other file."""
     name = record.parent.name if record.stem == RECORD else record.name
     return Key.of(name) if re.fullmatch(r"n\d+_k\d+_r\d+(\.\d+)?(\.parquet)?", name) else None
 
 
-def read_stored(path: Path) -> Stored | None:
+def read_stored(path: Path) -> StoredCell | None:
     with suppress(Refusal):
-        return Stored(path, read_cell(path))
+        return StoredCell(path, read_cell(path))
     return None
 
 
@@ -48,7 +48,7 @@ def trace_copy(sweep: Sweep, digest: str) -> Path:
 
 
 class History:
-    """What was there when it was first asked."""
+    """A sweep's records as they were on disk when it was first asked."""
 
     def __init__(self, sweep: Sweep, generation: int | None = None) -> None:
         self.sweep = sweep
@@ -67,20 +67,20 @@ class History:
         shutil.rmtree(self._unfinished / key.stem, ignore_errors=True)
 
     @cached_property
-    def _parts(self) -> dict[Key, dict[str, Stored]]:
-        parts: dict[Key, dict[str, Stored]] = {}
+    def _parts(self) -> dict[Key, dict[str, StoredCell]]:
+        parts: dict[Key, dict[str, StoredCell]] = {}
         for stored in filter(None, map(read_stored, self._unfinished.glob("n*/[a-z]*.parquet"))):
             parts.setdefault(Key.of(stored.path.parent), {})[stored.path.stem] = stored
         return parts
 
-    def parts(self, key: Key) -> dict[str, Stored]:
-        """The visits that an interrupted or failed run finished."""
+    def parts(self, key: Key) -> dict[str, StoredCell]:
+        """Returns the visits that an interrupted or failed run finished."""
         found = self._parts.get(key, {})
         return {name: each for name, each in found.items() if self._is_of_today(each.cell) and name != RECORD}
 
     def _is_of_today(self, cell: Cell) -> bool:
-        """Of this generation, and of today's prompts if their text can change its cost."""
-        text, today = cell.run.get("text"), self.sweep.kind.text_mark
+        """Says whether it is of this generation, and of today's prompts if their text can change its cost."""
+        text, today = cell.run.get("text"), self.sweep.answering and self.sweep.answering.text_mark
         return cell.generation == self.generation and (not (text and today) or text == today)
 
     @cached_property
@@ -88,7 +88,7 @@ class History:
         return {path.name.partition(".")[0]: path for path in sorted(self._archive.glob("n*.parquet"))}
 
     @cached_property
-    def _records(self) -> dict[Key, Stored]:
+    def _records(self) -> dict[Key, StoredCell]:
         """Each cell's newest record under today's settings. A cell that was deleted is not brought back."""
         sweep, records = self.sweep, {}
         is_new = not (sweep.path("sweep").exists() or (sweep.folder / "cells").exists())
@@ -96,7 +96,7 @@ class History:
         for key in sweep.keys:
             stored, cell = self._parts.get(key, {}).get(RECORD), sweep.published.get(key)
             if not stored and cell and cell.digest == sweep.cell_digest:
-                stored = Stored(sweep.cell_path(key), cell)
+                stored = StoredCell(sweep.cell_path(key), cell)
                 # It may have been measured again while it stood in another folder, in or out of a list.
                 copy = self._newest_copies.get(key.stem) if has_had_lists else None
                 if copy and (newest := read_stored(copy)) and cell.result.status != "skipped":
@@ -109,7 +109,7 @@ class History:
 
     @cached_property
     def _generations(self) -> list[tuple[Key, int]]:
-        """Also of the cells outside today's grid, which may come back into it."""
+        """The generation of each record, also of those outside today's grid, which may come back into it."""
         sweep, found = self.sweep, list(self._records.items())
         found += [(key, each) for key, parts in self._parts.items() for each in parts.values()]
         for path in sweep.folder.glob("cells/n*.parquet"):
@@ -126,7 +126,7 @@ class History:
         newest = [key for key, generation in self._generations if generation == self.generation]
         return self.generation + any(map(self.sweep.kind.can_measure, newest))
 
-    def current(self, key: Key) -> Stored | None:
+    def current(self, key: Key) -> StoredCell | None:
         stored = self._records.get(key)
         if not stored or not self._is_of_today(stored.cell):
             return None
@@ -145,18 +145,16 @@ class History:
         return stored if stored.cell.run.get("basis") == self.sweep.skip_basis(shallower) else None
 
     def waiting(self) -> list[Key]:
-        """Cells that only a later run can measure, such as another depth of a running server."""
+        """Returns the cells that only a later run can measure, such as another depth of a running server."""
         sweep = self.sweep
         later = [key for key in sweep.keys if not sweep.kind.can_measure(key)]
         untraced = (
-            set(self.untraced({key.k for key in later if key.k}))
-            if later and sweep.kind.trace_settings
-            else ()
+            set(self.untraced({key.k for key in later if key.k})) if later and sweep.trace_settings else ()
         )
         return [key for key in later if key.k in untraced or not self.current(key)]
 
     def untraced(self, depths: Iterable[int], *paths: Path) -> list[int]:
-        """Those whose acceptance is in none of these files: by default, the trace and its copy."""
+        """Returns the depths whose acceptance is in none of these files: by default, the trace and its copy."""
         sweep, traced = self.sweep, set[int]()
         # A server that is measured again may have been replaced behind its address.
         least = self.generation if sweep.kind.one_depth_a_start else 0
@@ -169,6 +167,14 @@ class History:
                     depth for depth, generation in stamp.provenance.get("depths", []) if generation >= least
                 }
         return [depth for depth in depths if depth not in traced]
+
+    def unsettled(self) -> set[Path]:
+        """Returns the cells and the trace that are not both current and in their places."""
+        sweep, trace = self.sweep, self.sweep.trace_file
+        paths = {sweep.cell_path(key) for key in sweep.keys if not self.is_published(key)}
+        if trace and (not carries(trace, sweep.trace_digest) or self.untraced(sweep.trace_depths, trace)):
+            paths.add(trace)
+        return paths
 
     def is_published(self, key: Key) -> bool:
         return bool((stored := self.current(key)) and stored.path == self.sweep.cell_path(key))

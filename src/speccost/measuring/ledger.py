@@ -14,7 +14,7 @@ from speccost.core.errors import IN_REFERENCE
 from speccost.core.files import copy_file
 from speccost.core.record import Cell, Key, Result, differences, write_cell
 from speccost.measuring.assemble import assemble
-from speccost.measuring.history import RECORD, History, Stored
+from speccost.measuring.history import RECORD, History, StoredCell
 from speccost.measuring.order import reference_of
 from speccost.measuring.worker import Reply
 
@@ -58,7 +58,7 @@ class Ledger:
         return [key for key in self.keys if key not in self.outcomes]
 
     def _slots(self, key: Key, visit: int) -> list[tuple[Key, str]]:
-        """The parts that still want this visit: the cell's own, and its use as a reference."""
+        """Returns the parts that still want this visit: the cell's own, and its use as a reference."""
         slots = [
             (key, f"visit{visit}"),
             *((each, f"reference{visit}") for each in self._referring.get(key, [])),
@@ -76,7 +76,7 @@ class Ledger:
         return bool(self._slots(key, visit)) and not (visit == 1 and self._skips(key))
 
     def objection(self, setup: dict[str, Any], measure_all: str) -> str | None:
-        """To a start with this setup. `measure_all` is the command that measures every cell again."""
+        """Returns why a start with this setup must not measure. `measure_all` measures every cell again."""
         sweep, self._setup = self.sweep, self._setup or setup
         if changed := differences(setup, self._setup):
             return (
@@ -114,14 +114,14 @@ class Ledger:
             **fields,
         )
 
-    def _write(self, key: Key, name: str, cell: Cell, samples: pa.Table | None) -> Stored:
+    def _write(self, key: Key, name: str, cell: Cell, samples: pa.Table | None) -> StoredCell:
         if key in self._untouched and not self._parts[key]:
             self.history.discard_parts(key)  # those of an earlier attempt
         self._untouched.discard(key)
         write_cell(path := self.history.part_path(key, name), cell, samples)
-        return Stored(path, cell)
+        return StoredCell(path, cell)
 
-    def _visits(self, key: Key) -> list[tuple[Stored, Stored | None]]:
+    def _visits(self, key: Key) -> list[tuple[StoredCell, StoredCell | None]]:
         parts, indices = self._parts[key], range(1, self.sweep.kind.visits + 1)
         return [(parts[f"visit{at}"], parts.get(f"reference{at}")) for at in indices if f"visit{at}" in parts]
 

@@ -25,7 +25,7 @@ class Stop(NamedTuple):
 
 
 def reference_of(sweep: Sweep, key: Key) -> Key | None:
-    """The k=0 cell, where that is this one's reference and has to be started apart from it.
+    """Returns the k=0 cell, where that is this one's reference and has to be started apart from it.
 
     That cell in turn is set against a schedule's tier of 0, where there is one.
     """
@@ -36,7 +36,7 @@ def reference_of(sweep: Sweep, key: Key) -> Key | None:
 
 
 def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[Start, list[Stop]]]:
-    """Each start with what to visit in it, references among them. It serves every context of one drafter."""
+    """Yields each start with what to visit in it, references among them. It serves every context of one drafter."""
     if not cells:
         return
     first = cells[0][0]

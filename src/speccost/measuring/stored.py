@@ -6,7 +6,7 @@ to the configuration, and says how it differs.
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,14 @@ from speccost.core.errors import Refusal
 from speccost.core.files import digest
 from speccost.core.record import Key, differences
 from speccost.core.store import Stamp, find_stamp, read_table
-from speccost.measuring.history import RECORD, History, Stored, key_of, read_stored
+from speccost.core.words import listed
+from speccost.measuring.history import RECORD, History, StoredCell, key_of, read_stored
+from speccost.measuring.study import Study
 from speccost.measuring.sweep import Sweep
 from speccost.subjects.config import as_measured, config_of, parse_config
 
-Group = dict[Key, Stored]
+Group = dict[Key, StoredCell]
 FORMAT_1_DEFAULTS = {"subject.context": 256, "subject.output_tokens": 1024}
-
-
-@dataclass(frozen=True)
-class StoredSweep:
-    sweep: Sweep
-    cells: Group
-    trace: Path | None
-    caveats: list[str]
 
 
 def stored_facts(sweep_stamp: Stamp | None) -> dict[str, Any]:
@@ -48,7 +42,7 @@ def _groups(folder: Path, history: Path) -> list[Group]:
 
 
 def _whole_grid(group: Group, wanted: set[Key]) -> Group:
-    """The most cells that leave no hole: of the wanted ones if there are any such, or else of all."""
+    """Returns the most cells that leave no hole: of the wanted ones if there are any such, or else of all."""
     for keys in (wanted.intersection(group), set(group)):
         present, grids = {key[:2] for key in keys}, []
         for depth in {key.k for key in keys}:
@@ -79,7 +73,7 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_config(folder: Path) -> dict[str, Any] | None:
-    """That of the folder's last run. Format 1 did not keep it, so there it is pieced together."""
+    """Returns the config of the folder's last run. Format 1 did not keep it, so there it is pieced together."""
     variants = sorted(
         filter(None, map(find_stamp, folder.glob("variants/*/sweep.parquet"))),
         key=lambda each: each.provenance["time"],
@@ -129,7 +123,7 @@ def _keys_read(folder: Path) -> list[Key]:
 
 
 def _format_1_trace_digests(sweep: Sweep) -> Iterator[str]:
-    """There the prompts were among a cell's settings, and only its digest says how long an answer could be."""
+    """In format 1 the prompts were among a cell's settings, and only its digest says how long an answer could be."""
     kind, settings = sweep.kind, sweep.trace_settings or {}
     subject = kind.subject.model_dump(
         mode="json", exclude=set(kind.free_keys - {"prompts"}), exclude_defaults=True
@@ -141,7 +135,7 @@ def _format_1_trace_digests(sweep: Sweep) -> Iterator[str]:
 
 
 def _stored_trace(sweep: Sweep) -> tuple[Path | None, list[str]]:
-    """The configuration's, or else the newest of these cells' subject with a caveat on how it differs."""
+    """Returns the configuration's trace, or else the newest of these cells' subject with a caveat on how it differs."""
     if not sweep.trace_settings:
         return None, []
     paths = [sweep.path("acceptance"), *sweep.history.glob("*/acceptance.parquet")]
@@ -158,7 +152,7 @@ def _stored_trace(sweep: Sweep) -> tuple[Path | None, list[str]]:
     return newest, [f"Acceptance was measured under other settings than the configuration's: {changed}."]
 
 
-def stored_sweep(asked: Sweep) -> StoredSweep | None:
+def _stored_sweep(asked: Sweep) -> Sweep | None:
     kind, today, asked_digest = asked.kind, {}, None
     with suppress(Refusal):  # imported records' files need not be here
         today, asked_digest = _flat(asked.made_under), asked.cell_digest
@@ -192,7 +186,7 @@ def stored_sweep(asked: Sweep) -> StoredSweep | None:
     }
     measured = as_measured(settings["subject"], config["subjects"][0])
     measured |= grid if "measure" in settings else {}
-    sweep = Sweep(replace(parse_config(config | {"subjects": [measured]}).kinds()[0], variant=kind.variant))
+    sweep = Sweep(replace(kind, subject=parse_config(config | {"subjects": [measured]}).subjects[0]))
     sweep.keys, sweep.inputs, sweep.method = list(cells), settings["inputs"], settings["method_version"]
     sweep.cell_digest, sweep.depths = first.digest, sorted({key.k for key in cells})
 
@@ -216,5 +210,25 @@ def stored_sweep(asked: Sweep) -> StoredSweep | None:
         )
     if History(sweep).generation > first.generation:
         caveats.append("Measuring everything again has not finished, so these are the cells from before it.")
-    trace, about_trace = _stored_trace(sweep)
-    return StoredSweep(sweep, cells, trace, caveats + about_trace)
+    sweep.trace_file, about_trace = _stored_trace(sweep)
+    sweep.cell_files, sweep.caveats = {key: each.path for key, each in cells.items()}, caveats + about_trace
+    return sweep
+
+
+def stored_study(asked: Study) -> Study | None:
+    """Returns as much of the subject as has stored cells. Every drafter that is kept has the same contexts."""
+    found: dict[str | None, list[Sweep]] = {}
+    for sweep in filter(None, map(_stored_sweep, asked.sweeps)):
+        found.setdefault(sweep.kind.drafter, []).append(sweep)
+    contexts = {
+        draft: [each.kind.variant and each.kind.variant.context for each in own]
+        for draft, own in found.items()
+    }
+    most = max(contexts.values(), key=len, default=[])
+    sweeps = [sweep for draft, own in found.items() if contexts[draft] == most for sweep in own]
+    if not sweeps and (kind := asked.sweeps[0].kind).variant:  # the cells may be from before there was a list
+        sweeps = list(filter(None, [_stored_sweep(Sweep(replace(kind, variant=None)))]))
+    lacking = [each.name for each in asked.sweeps if each.name not in (sweep.name for sweep in sweeps)]
+    for sweep in sweeps if lacking else ():
+        sweep.caveats.append(f"This leaves out {listed(lacking)}, whose cells are not all measured.")
+    return Study([sweep.kind for sweep in sweeps], sweeps) if sweeps else None

@@ -1,7 +1,6 @@
 """The sweep of a subject or of one of its variants: its grid, its files, and the digests that make them current.
 
-A cell's digest is of its settings. A derived file's is of its settings and of the contents of what it was
-made from. So neither modification times nor the workflow engine's bookkeeping decide anything.
+A cell's digest is of its settings, so neither modification times nor Snakemake's bookkeeping decide anything.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,20 +14,20 @@ from speccost.core.files import digest
 from speccost.core.record import METHOD_VERSION, Cell, Key, read_cell
 from speccost.core.store import find_stamp
 from speccost.subjects.config import config_of
-from speccost.subjects.kind import Kind
-
-RESULTS, LOGS = Path("results"), Path("logs")
+from speccost.subjects.kind import LOGS, RESULTS, CellKind
+from speccost.subjects.traffic import TrafficKind
 
 
 class Sweep:
-    def __init__(self, kind: Kind[Any]) -> None:
-        self.kind, self.settings, subject = kind, kind.settings, str(kind.subject.name)
-        self.name = kind.name
-        self.place = f"{subject}/variants/{kind.variant.folder}" if kind.variant else subject
-        self.folder, self.logs = RESULTS / self.place, LOGS / subject
+    """`speccost report` sets its grid, its files and its caveats to those of the cells that are stored."""
+
+    def __init__(self, kind: CellKind[Any]) -> None:
+        self.kind, self.settings, self.name, self.folder = kind, kind.settings, kind.name, kind.folder
+        self.answering = kind if isinstance(kind, TrafficKind) else None
+        self.place, self.logs = str(self.folder.relative_to(RESULTS)), LOGS / kind.subject.name
         # Shared by the variants, so that a context or drafter keeps its records when it joins or leaves a list.
-        self.history = RESULTS / subject / "history"
-        self.method = METHOD_VERSION
+        self.history = RESULTS / kind.subject.name / "history"
+        self.method, self.caveats = METHOD_VERSION, list[str]()
 
     @cached_property
     def keys(self) -> list[Key]:
@@ -54,6 +53,20 @@ class Sweep:
 
     def paths(self, keys: Iterable[Key]) -> list[str]:
         return [str(self.cell_path(key)) for key in keys]
+
+    @cached_property
+    def cell_files(self) -> dict[Key, Path]:
+        """The records that its tables are made from."""
+        return {key: self.cell_path(key) for key in self.keys}
+
+    @cached_property
+    def trace_file(self) -> Path | None:
+        return self.path("acceptance") if self.trace_settings else None
+
+    @property
+    def trace_depths(self) -> list[int]:
+        """The depths at which this run can measure acceptance."""
+        return self.answering.trace_depths if self.answering and self.trace_settings else []
 
     @cached_property
     def published(self) -> dict[Key, Cell]:
@@ -99,20 +112,20 @@ class Sweep:
 
     @cached_property
     def digest(self) -> str:
-        """Of sweep.parquet, which keeps the whole configuration."""
+        """The digest of sweep.parquet, which keeps the whole configuration."""
         return digest([self.cell_digest, config_of(self.kind)])
 
     @cached_property
     def trace_settings(self) -> dict[str, Any] | None:
         """A prompt file that is not on this machine has not changed: the stored trace supplies its fingerprint."""
-        settings = self.kind.trace_settings
+        settings = self.answering.trace_settings if self.answering else None
         if settings and not settings["prompts_content"] and (stamp := find_stamp(self.path("acceptance"))):
             return settings | {"prompts_content": stamp.provenance.get("settings", {}).get("prompts_content")}
         return settings
 
     @cached_property
     def trace_basis(self) -> str:
-        """Of those settings of the cells that acceptance depends on too."""
+        """The digest of those settings of the cells that acceptance depends on too."""
         made_under = self._made_under(self.inputs, with_defaults=False)
         return digest([made_under[part] for part in ("subject", "inputs", "method_version")])
 
@@ -120,29 +133,12 @@ class Sweep:
     def trace_digest(self) -> str:
         return digest([self.trace_basis, self.trace_settings])
 
-    def records_digest(self, cells: Iterable[Cell]) -> str:
-        settings = self.settings
-        return digest([sorted(cell.content for cell in cells), settings.energy, settings.energy_instrument])
-
-    def cost_digest(self, records: str, trace_content: str | None) -> str:
-        kind, given = self.kind, self.kind.given_acceptance
-        untraced = [given and given.model_dump(), kind.traffic_settings]
-        return digest([records, kind.acceptance_source, trace_content or untraced])
-
-    @property
-    def power_table(self) -> Path | None:
-        return RESULTS / name / "cost_table.parquet" if (name := self.kind.power_from) else None
-
-    def prediction_digest(self) -> str:
-        power = self.power_table and find_stamp(self.power_table)
-        return digest([self.cell_digest, power and power.digest])
-
     def shallower(self, key: Key) -> list[Key]:
-        """The cells from which a pruned search decides whether to measure this one."""
+        """Returns the cells from which a pruned search decides whether to measure this one."""
         return [Key(key.n, k, 1) for k in self.depths if k < key.k] if self.is_pruned else []
 
     def skip_basis(self, shallower: Iterable[Cell]) -> str:
-        """A digest of all that the decision rests on."""
+        """Returns a digest of all that the decision to skip a cell rests on."""
         settings, kind = self.settings, self.kind
         results = [[cell.result.wall_ms, cell.result.reason] for cell in shallower]
         search = settings.search, settings.plan.model_dump(), settings.energy_instrument

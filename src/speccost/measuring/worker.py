@@ -21,7 +21,7 @@ from speccost.core.errors import Infeasible, OutOfMemory, Refusal, Vacuous
 from speccost.core.provenance import here_and_now
 from speccost.core.record import Key, Result, Samples, Visit
 from speccost.devices.device import Lease
-from speccost.subjects.kind import Bench, Kind, Start
+from speccost.subjects.kind import Bench, CellKind, Start
 from speccost.timing.watchdog import STACK_VARIABLE, explain_timeout
 
 EXIT_S = 1  # for the user's exit handlers
@@ -83,9 +83,9 @@ def serve(descriptor: int) -> None:
 
 
 class Worker:
-    """The job's end. After a reply that has a failure or is spent, only `close` is left."""
+    """The job's handle on the measuring process. After a reply that has a failure or is spent, only `close` is left."""
 
-    def __init__(self, kind: Kind[Any], start: Start, lease: Lease, logs: Path) -> None:
+    def __init__(self, kind: CellKind[Any], start: Start, lease: Lease, logs: Path) -> None:
         self._name, self.visits = secrets.token_hex(4), 0
         self._connection, theirs = Pipe()
         with theirs:
@@ -118,7 +118,7 @@ class Worker:
         return reply
 
     def finish(self) -> None:
-        """Let it stop its server and exit by itself."""
+        """Lets it stop its server and exit by itself."""
         self._ask(None)
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(EXIT_S)

@@ -1,15 +1,18 @@
 """The cost vector, what yields one, and how backends are compared."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+T = TypeVar("T")
 
 
 class Weights(NamedTuple):
     latency: float = 1.0
     size: float = 0.0
     energy: float = 0.0
+    stall: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Cost:
     throughput: float = 1.0
     size: float | None = 0.0
     energy: float | None = 0.0
+    stall: float | None = None  # the p95 time of a step
 
     @classmethod
     def infinite(cls) -> Self:
@@ -29,23 +33,23 @@ class Cost:
         if not isinstance(other, Cost):
             return NotImplemented
         pairs = zip(self._parts, other._parts, strict=True)
-        latency, size, energy = (None if a is None or b is None else a + b for a, b in pairs)
-        return Cost(latency, min(self.throughput, other.throughput), size, energy)
+        latency, size, energy, stall = (None if a is None or b is None else a + b for a, b in pairs)
+        return Cost(latency, min(self.throughput, other.throughput), size, energy, stall)
 
     @property
     def _parts(self) -> tuple[float | None, ...]:
-        return self.latency, self.size, self.energy
+        return self.latency, self.size, self.energy, self.stall
 
     def score(self) -> float:
-        """latency / throughput + 0.5 size + 0.2 energy."""
+        """Returns latency / throughput + 0.5 size + 0.2 energy."""
         return self.weighted_score(1 / self.throughput, 0.5, 0.2) if self.throughput > 0 else math.inf
 
-    def weighted_score(self, latency: float, size: float, energy: float) -> float:
+    def weighted_score(self, latency: float, size: float, energy: float, stall: float = 0) -> float:
         if not self.throughput > 0 or any(
             part is not None and not math.isfinite(part) for part in self._parts
         ):
             return math.inf
-        weighted = zip((latency, size, energy), self._parts, strict=True)
+        weighted = zip((latency, size, energy, stall), self._parts, strict=True)
         total = sum((math.inf if part is None else weight * part for weight, part in weighted if weight), 0.0)
         return math.inf if math.isnan(total) else total
 
@@ -63,7 +67,7 @@ class CostModel(Protocol):
         """Raises LookupError where the model cannot say."""
 
     def basis(self, n: int, k: int) -> str:
-        """measured, interpolated or prediction."""
+        """Returns "measured", "interpolated" or "prediction"."""
 
 
 class Evaluator:
@@ -73,7 +77,7 @@ class Evaluator:
             raise ValueError("two cost models have the same name")
 
     def costs(self, n: int, k: int) -> dict[str, Cost]:
-        """The cost on every backend that can say."""
+        """Returns the cost on every backend that can say."""
         costs = {}
         for model in self.models:
             try:
@@ -82,12 +86,15 @@ class Evaluator:
                 continue
         return costs
 
+    @staticmethod
+    def scores(costs: Mapping[T, Cost], weights: Weights) -> dict[T, float]:
+        """Returns the finite scores, from the best to the worst. Ties keep their order."""
+        scores = ((key, cost.weighted_score(*weights)) for key, cost in costs.items())
+        return dict(sorted((pair for pair in scores if pair[1] < math.inf), key=lambda pair: pair[1]))
+
     def best(self, n: int, k: int, weights: Weights | None = None) -> str | None:
-        """The backend with the lowest finite score, by these weights or else by each one's own."""
-        costs = self.costs(n, k)
-        scores = {
-            model.name: costs[model.name].weighted_score(*weights or model.default_weights)
-            for model in self.models
-            if model.name in costs
-        }
-        return min((name for name in scores if scores[name] < math.inf), key=scores.__getitem__, default=None)
+        """Returns the backend with the lowest finite score, by these weights or else by each one's own."""
+        costs, scores = self.costs(n, k), dict[str, float]()
+        for model in (each for each in self.models if each.name in costs):
+            scores |= self.scores({model.name: costs[model.name]}, weights or model.default_weights)
+        return min(scores, key=scores.__getitem__, default=None)

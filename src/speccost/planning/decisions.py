@@ -2,16 +2,16 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any, Self
+from typing import Self
 
-import polars as pl
+from speccost.core.estimate import Estimate
+from speccost.planning.cost import Cost
+from speccost.planning.surface import CostSurface, Step, mixed
 
-from speccost.core.record import PRICED
-from speccost.planning.measured import cost_of
-from speccost.tables.cost import GAINS, SAMPLED, ZERO_TIER, without_drift
-
+LEAST_FITTING = 0.5  # more of the traffic must fit, for a width to count as fitting
 # Each metric's column in the plan. Lower is better.
 METRICS = {"latency": "ms_per_token", "energy": "j_per_token", "stall": "p95_ms", "memory": "memory_mib"}
 
@@ -34,6 +34,7 @@ class Verdict(StrEnum):
     SPECULATE = "speculate"
     OFF = "off"
     INCONCLUSIVE = "inconclusive"
+    INFEASIBLE = "infeasible"  # of a recommendation alone: no option serves the traffic
 
 
 @dataclass(frozen=True)
@@ -64,63 +65,57 @@ class Remark:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One row of the cost table. A metric that was not measured is absent."""
+    """What one depth costs, as the planner weighs it. A metric that was not measured is absent."""
 
     k: int
-    unmeasured: Reason | None = None
+    gap: str | None = None  # why it has no cost
     metrics: dict[str, float] = field(default_factory=dict)
-    # Half the 95% interval of the logarithm of the ratio to k = 0. 0 where the table gives none.
-    step_noise: dict[str, float] = field(default_factory=lambda: {"latency": 0, "energy": 0})
+    # Half the 95% interval of the logarithm of the ratio to k=0. It is 0 where none is known.
+    step_noise: dict[str, float] = field(default_factory=dict)
     token_noise: float = 0  # infinite for a single prompt
+    tokens: float | None = None
     acceptance_source: str | None = None
-    row: dict[str, Any] = field(default_factory=dict)
+    token_noise_against: dict[int, float] = field(default_factory=dict)  # another depth, on the same prompts
+    is_predicted: bool = False
 
     @classmethod
-    def of(cls, row: dict[str, Any]) -> Self:
-        if row["status"] not in PRICED:
-            return cls(
-                row["k"], Reason(row["reason"] if row["status"] == "skipped" else row["status"]), row=row
-            )
-        cost, source = cost_of(row), row["acceptance_source"]
-        metrics = {
-            "latency": cost.latency,
-            "energy": cost.energy,
-            "stall": row["p95_ms"],
-            "memory": cost.size and cost.size * 1024,
-        }
-        step_noise = {
-            metric: math.log(row[f"{ratio}_high"] / row[ratio]) if row[f"{ratio}_high"] else 0
-            for metric, ratio in (("latency", "cost_ratio"), ("energy", "energy_ratio"))
-        }
-        most = row["tokens_per_step_high"]
-        token_noise = most / row["tokens_per_step"] - 1 if most else math.inf if source in SAMPLED else 0
-        known = {name: value for name, value in metrics.items() if value}
-        return cls(row["k"], None, known, step_noise, token_noise, source, row)
+    def of(cls, n: int, k: int, step: Step | str) -> Self:
+        """Takes the step, or why there is none."""
+        if isinstance(step, str):
+            return cls(k, step)
+        cost = step.cost(n)
+        metrics = zip(
+            METRICS, (cost.latency, cost.energy, cost.stall, cost.size and cost.size * 1024), strict=True
+        )
+        noise = {"latency": step.ms_ratio_spread, "energy": step.joules_ratio_spread}
+        return cls(
+            k, None, {name: each for name, each in metrics if each}, noise, step.tokens_spread, step.tokens
+        )
 
     @property
-    def is_predicted(self) -> bool:
-        return self.row.get("status") == "predicted"
+    def cost(self) -> Cost:
+        latency, energy, stall, mib = map(self.metrics.get, METRICS)
+        return Cost(latency, 1, mib and mib / 1024, energy, stall)
 
-    def as_zero_tier(self) -> "Candidate | None":
-        """This k = 0 with the drafter loaded, if that was measured."""
-        row = self.row
-        if not row.get(ZERO_TIER["speedup"]):
+    def noise(self, metric: str) -> float:
+        return math.hypot(self.step_noise[metric], self.token_noise) if metric in self.step_noise else 0
+
+    def gain(self, base: "Candidate", metric: str = "latency") -> Estimate | None:
+        """Returns how many times better than `base` it is in one metric, where both have that."""
+        if metric not in self.metrics or metric not in base.metrics:
             return None
-        changed = {}
-        for (gain, tier), ratio, cost in zip(
-            ZERO_TIER.items(), GAINS.values(), ("wall_ms", "step_j"), strict=True
-        ):
-            changed[cost] = row[tier] and row[cost] / row[tier]
-            for end, other in (("", ""), ("_low", "_high"), ("_high", "_low")):
-                changed |= {
-                    gain + end: row[tier + end],
-                    ratio + other: row[tier + end] and 1 / row[tier + end],
-                }
-        return Candidate.of(row | changed)
+        return Estimate.around(base.metrics[metric] / self.metrics[metric], self.noise(metric))
 
 
-def candidates_by_width(table: pl.DataFrame) -> dict[int, list[Candidate]]:
-    widths: dict[int, list[Candidate]] = {}
-    for row in without_drift(table).sort("n", "k").iter_rows(named=True):
-        widths.setdefault(row["n"], []).append(Candidate.of(row))
-    return widths
+def step_for(
+    surface: CostSurface, contexts: Mapping[float, float], n: int, k: int, is_drafting: bool = False
+) -> Step | str:
+    """Returns the step of traffic that has these shares of contexts, or why it has none.
+
+    A long context that does not fit a whole width is left out there, if it is the smaller part.
+    """
+    fitting = {context: share for context, share in contexts.items() if not surface.gap(n, 0, context)}
+    shares = fitting if sum(fitting.values()) > LEAST_FITTING else contexts
+    if gap := next(filter(None, (surface.gap(n, k, context) for context in shares)), None):
+        return gap
+    return mixed([surface.step(n, k, context, is_drafting) for context in shares], shares.values())

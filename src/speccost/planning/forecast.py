@@ -7,60 +7,44 @@ from typing import Any
 
 import polars as pl
 
-from speccost.config.acceptance import expected_tokens
-from speccost.core.errors import Refusal
-from speccost.planning.power import Power
-from speccost.prediction.predictor import Predictor
-from speccost.tables.cost import SCHEMA
+from speccost.core.estimate import Estimate, columns, with_ends
+from speccost.planning.predicted import PredictedModel
+from speccost.planning.surface import Unmeasured
+from speccost.tables.cost import GAINS, SCHEMA
 
-Row = dict[str, Any]
-
-
-def _with_ends(spread: float, **figures: float) -> Row:
-    signs = (("", 0), ("_low", -1), ("_high", 1))
-    return {
-        name + end: value * math.exp(sign * spread) for name, value in figures.items() for end, sign in signs
-    }
+UNFITTING = {"status": "infeasible"} | dict.fromkeys(
+    [*with_ends("wall_ms"), "verify_ms", "ms_per_token"], math.inf
+)
 
 
-def _why_not(model: Predictor, n: int, k: int) -> str | None:
+def _row(model: PredictedModel, n: int, k: int) -> dict[str, Any]:
     try:
-        model.deployment.check_depth(k)
-    except Refusal as error:
-        return str(error)
-    return None if model.fits(n, k) else "the weights and caches are predicted not to fit"
-
-
-def _row(model: Predictor, n: int, k: int, power: Power | None) -> Row:
-    if why := _why_not(model, n, k):
-        endless = dict.fromkeys(
-            ("wall_ms", "wall_ms_low", "wall_ms_high", "verify_ms", "ms_per_token"), math.inf
-        )
-        return {"status": "infeasible", "reason": why} | endless
-    ms, plain_ms, draft_ms = model.step_ms(n, k), model.step_ms(n, 0), model.phases_ms(n, k)["draft"]
-    tokens, ratio_spread = expected_tokens(model.acceptance or 0, k), model.speedup_spread if k else 0
-    row = {
+        step, plain = (model.step(n, depth, model.context, False) for depth in (k, 0))
+    except Unmeasured as error:
+        return UNFITTING | {"reason": str(error)}
+    if not model.fits(n, k):
+        return UNFITTING | {"reason": "the weights and caches are predicted not to fit"}
+    assert step.tokens and step.memory_gib and step.draft_ms is not None
+    row: dict[str, Any] = {
         "status": "predicted",
-        "verify_ms": ms - draft_ms,
-        "draft_ms": draft_ms,
-        "tokens_per_step": tokens,
-        "ms_per_token": ms / tokens,
-        "peak_memory_mib": model.memory_gib(n, k) * model.gpus * 1024,
+        "verify_ms": step.ms - step.draft_ms,
+        "draft_ms": step.draft_ms,
+        "tokens_per_step": step.tokens,
+        "ms_per_token": step.ms / step.tokens,
+        "peak_memory_mib": step.memory_gib * 1024,
         "context_tokens": model.context,
         "acceptance_source": "given" if k else None,
-        **_with_ends(model.spread, wall_ms=ms),
-        **_with_ends(ratio_spread, cost_ratio=ms / plain_ms, speedup=tokens * plain_ms / ms),
     }
-    if power:
-        joules, plain_j = power.joules(n, k, ms), power.joules(n, 0, plain_ms)
-        row |= _with_ends(model.spread, step_j=joules)
-        row |= _with_ends(ratio_spread, energy_ratio=joules / plain_j, energy_gain=tokens * plain_j / joules)
+    costs = ("wall_ms", step.ms, plain.ms), ("step_j", step.joules, plain.joules)
+    for (gain, ratio), (name, own, base) in zip(GAINS.items(), costs, strict=True):
+        if own and base:
+            gains = {ratio: own / base, gain: step.tokens * base / own}
+            row |= columns(**{name: Estimate.around(own, step.spread)})
+            row |= columns(
+                **{key: Estimate.around(each, step.ms_ratio_spread) for key, each in gains.items()}
+            )
     return row
 
 
-def predicted_table(
-    model: Predictor, widths: Sequence[int], depths: Sequence[int], power: Power | None
-) -> pl.DataFrame:
-    return pl.DataFrame(
-        [{"n": n, "k": k} | _row(model, n, k, power) for n, k in product(widths, depths)], SCHEMA
-    )
+def predicted_table(model: PredictedModel, widths: Sequence[int], depths: Sequence[int]) -> pl.DataFrame:
+    return pl.DataFrame([{"n": n, "k": k} | _row(model, n, k) for n, k in product(widths, depths)], SCHEMA)

@@ -1,27 +1,22 @@
-"""Chooses a depth for each width, from each depth's ratio to k = 0.
+"""Chooses a depth for each width, from each depth's ratio to k=0.
 
-A depth's score is the weighted mean of its metrics, each as a multiple of its value at k = 0. Depths are
-taken in order. One is committed if it keeps within every tolerance of k = 0, lowers the current choice's
-score by `min_gain`, and beats both that choice and k = 0 by more than the noise. A miss does not end the scan.
+A depth's score is the weighted mean of its metrics, each as a multiple of its value at k=0. Depths are taken in
+order. One is committed if it keeps within every tolerance of k=0, beats k=0 by more than the noise, and lowers
+the current choice's score by `min_gain`. A miss does not end the scan.
 
 With none committed, the verdict is off only if none could gain `min_gain` at the best end of its interval.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
-from statistics import geometric_mean
 from typing import NamedTuple
 
-import polars as pl
-
-from speccost.config.acceptance import flat_rate
 from speccost.config.settings import Plan
 from speccost.core.errors import REFUSED_DEPTH
-from speccost.planning.decisions import METRICS, Candidate, Reason, Remark, Verdict, candidates_by_width
-from speccost.tables.acceptance import Between
-from speccost.tables.cost import GAINS
+from speccost.core.estimate import Estimate
+from speccost.planning.decisions import METRICS, Candidate, Reason, Remark, Verdict
 
 ROUNDING = 1e-9  # so that a figure exactly on a threshold is not decided by float error
 LEAST_COST_RATIO = 0.95  # a step that drafts does all that a plain one does; kernels differ by a little
@@ -38,6 +33,7 @@ MORE_ACCEPTANCE = {
     "recorded": "Record more runs",
 }
 UNMEASURED = {
+    REFUSED_DEPTH: REFUSED_DEPTH,
     Reason.INFEASIBLE: "it does not fit",
     Reason.BUDGET_EXHAUSTED: "not measured: past plan.budget",
     Reason.NOT_CONTIGUOUS: "not measured: a shallower depth does not fit",
@@ -52,7 +48,7 @@ class Decision:
     after: Candidate | None  # None where there is no plan
     verdict: Verdict
     remarks: list[Remark]
-    note: str | None
+    doubt: str | None  # why the verdict is inconclusive, and what would settle it
 
     @property
     def before(self) -> Candidate:
@@ -78,7 +74,6 @@ class Contest(NamedTuple):
 @dataclass(frozen=True)
 class Planner:
     settings: Plan
-    between: Between = field(default_factory=dict)
 
     def lacking(self, candidate: Candidate) -> str | None:
         for metric in self.settings.objective | self.settings.tolerance:
@@ -94,21 +89,19 @@ class Planner:
         own = parts(ours)
         shares = {name: own[name] / sum(own.values()) for name in ("latency", "energy") if name in own}
         steps = [
-            share * math.hypot(ours.step_noise[name], theirs.step_noise[name])
+            share * math.hypot(ours.step_noise.get(name, 0), theirs.step_noise.get(name, 0))
             for name, share in shares.items()
         ]
-        tokens = math.hypot(ours.token_noise, theirs.token_noise)
-        if theirs.k:
-            tokens = self.between.get((theirs.k, ours.k), tokens)
+        tokens = ours.token_noise_against.get(theirs.k, math.hypot(ours.token_noise, theirs.token_noise))
         ratio = sum(own.values()) / sum(parts(theirs).values())
-        if theirs.k and ours.is_predicted:  # its error is much the same at both depths
+        if theirs.k and ours.k and ours.is_predicted:  # its error is much the same at both depths
             return Contest(ratio, 0, 0)
         return Contest(ratio, sum(steps), tokens * sum(shares.values()) if shares else 0)
 
     def judge(self, candidate: Candidate, current: Candidate, base: Candidate) -> tuple[Reason, str]:
-        if candidate.unmeasured:
-            return candidate.unmeasured, UNMEASURED[candidate.unmeasured]
-        if base.unmeasured:
+        if gap := candidate.gap:
+            return Reason.INFEASIBLE if gap == REFUSED_DEPTH else Reason(gap), UNMEASURED[gap]
+        if base.gap:
             return Reason.NO_IMPROVEMENT, "there is no k=0 to compare with"
         if why := self.lacking(candidate) or self.lacking(base):
             return Reason.NO_IMPROVEMENT, why
@@ -128,22 +121,19 @@ class Planner:
             return Reason.NO_IMPROVEMENT, f"{said}, under min_gain"
         if math.isinf(contest.noise):
             return Reason.NO_IMPROVEMENT, f"{said}, but on a single prompt"
-        if not contest.is_clear_gain:
-            return Reason.NO_IMPROVEMENT, f"{said}, within the noise of {contest.noise:.1%}"
-        if not self.contest(candidate, base, base).is_clear_gain:
-            return Reason.NO_IMPROVEMENT, f"{said}, but within the noise of k=0"
-        return Reason.COMMITTED, said
+        if not (against_plain := self.contest(candidate, base, base)).is_clear_gain:
+            return Reason.NO_IMPROVEMENT, f"{said}, but within the noise of k=0, {against_plain.noise:.1%}"
+        return Reason.COMMITTED, said if contest.is_clear_gain else f"{said}, which is a close call"
 
     def decide(self, n: int, candidates: Sequence[Candidate]) -> Decision:
         base, *drafting = candidates
-        current, remarks, left, implausible = base, [], self.settings.budget, self._implausible(drafting)
+        current, remarks, left, implausible = base, [], self.settings.budget, self.implausible(candidates)
         for candidate in drafting:
-            if left and candidate.unmeasured in (None, Reason.INFEASIBLE):
+            if left and candidate.gap in (None, Reason.INFEASIBLE, REFUSED_DEPTH):
                 left -= 1
             reason, detail = self.judge(candidate, current, base)
-            if implausible and not candidate.unmeasured:
+            if implausible and not candidate.gap:
                 reason, detail = Reason.IMPLAUSIBLE, implausible
-            detail += " (acceptance was given)" if candidate.acceptance_source == "given" else ""
             both = candidate.metrics.keys() & current.metrics.keys()
             delta = {
                 name: candidate.metrics[name] - current.metrics[name] if name in both else 0.0
@@ -154,41 +144,39 @@ class Planner:
                 current = candidate
         if current.k:
             return Decision(n, candidates, current, Verdict.SPECULATE, remarks, None)
-        unjudged = [self.lacking(each) for each in drafting if not each.unmeasured]
-        no_plan = "this width does not fit" if base.unmeasured else self.lacking(base)
+        unjudged = [self.lacking(each) for each in drafting if not each.gap]
+        no_plan = "the batch does not fit" if base.gap else self.lacking(base)
         if no_plan := no_plan or (unjudged[0] if unjudged and all(unjudged) else None):
             return Decision(n, candidates, None, Verdict.INCONCLUSIVE, remarks, no_plan)
-        note = implausible or self._doubt(drafting, base)
+        note = implausible or self.doubt(drafting, base)
         return Decision(n, candidates, base, Verdict.INCONCLUSIVE if note else Verdict.OFF, remarks, note)
 
-    def _implausible(self, drafting: Sequence[Candidate]) -> str | None:
-        """One such depth puts the width's k=0 in doubt, and so every gain."""
-        ratios = {"cost_ratio": "time"}
+    def implausible(self, candidates: Sequence[Candidate]) -> str | None:
+        """Names a step with drafts that was clearly cheaper than a plain one. That puts every gain in doubt."""
+        (base, *drafting), words = candidates, {"latency": "time"}
         if "energy" in self.settings.objective | self.settings.tolerance:
-            ratios["energy_ratio"] = "joules"
-        for each, (ratio, what) in product(drafting, ratios.items()):
-            if (most := each.row.get(f"{ratio}_high") or each.row.get(ratio)) and most < LEAST_COST_RATIO:
-                return (
-                    f"a step at k={each.k} took {each.row[ratio]:.2f} of the {what} of a plain one, so its gain "
-                    "would exceed its tokens per step. Find what burdened k=0, and measure this width again"
-                )
+            words["energy"] = "joules"
+        for each, (metric, what) in product(drafting, words.items()):
+            if (gain := each.gain(base, metric)) and each.tokens:
+                ratio = each.tokens / gain.value
+                if ratio * math.exp(each.step_noise[metric]) < LEAST_COST_RATIO:
+                    return (
+                        f"a step at k={each.k} took {ratio:.2f} of the {what} of a plain one, so its gain would "
+                        "exceed its tokens per step. Find what slowed k=0, and measure that batch size again"
+                    )
         return None
 
     def _may_keep_tolerances(self, candidate: Candidate, base: Candidate) -> bool:
-        """At the best end of its intervals."""
-        for metric, allowed in self.settings.tolerance.items():
-            noise = (
-                math.hypot(candidate.step_noise[metric], candidate.token_noise)
-                if metric in candidate.step_noise
-                else 0
-            )
-            if candidate.metrics[metric] / base.metrics[metric] * math.exp(-noise) - 1 > allowed + ROUNDING:
-                return False
-        return True
+        """Says whether it keeps them at the best end of its intervals."""
+        return all(
+            candidate.metrics[metric] / base.metrics[metric] * math.exp(-candidate.noise(metric)) - 1
+            <= allowed + ROUNDING
+            for metric, allowed in self.settings.tolerance.items()
+        )
 
-    def _doubt(self, drafting: Sequence[Candidate], base: Candidate) -> str | None:
-        """Why some depth may pay after all, and what would settle it."""
-        measured = [each for each in drafting if not each.unmeasured]
+    def doubt(self, drafting: Sequence[Candidate], base: Candidate) -> str | None:
+        """Says why some depth may pay after all, and what would settle it."""
+        measured = [each for each in drafting if not each.gap]
         judged = [
             each for each in measured if not self.lacking(each) and self._may_keep_tolerances(each, base)
         ]
@@ -198,86 +186,34 @@ class Planner:
             hopeful := [pair for pair in contests if 1 - pair[0].ratio * math.exp(-pair[0].noise) >= least]
         ):
             doubts = [f"at k={each.k}, {why}" for each in measured if (why := self.lacking(each))]
-            if drafting and all(str(each.row.get("reason")).startswith(REFUSED_DEPTH) for each in drafting):
+            if drafting and all(each.gap == REFUSED_DEPTH for each in drafting):
                 doubts.append("the server started at none of the depths. Check the drafter, and `depths`")
-            if any(each.unmeasured == Reason.BUDGET_EXHAUSTED for each in drafting):
+            if any(each.gap == Reason.BUDGET_EXHAUSTED for each in drafting):
                 doubts.append("plan.budget left depths unmeasured. Raise it")
             return next(iter(doubts), None) if drafting else "only k=0 was measured. Add depths"
         contest, best = min(hopeful, key=lambda pair: pair[0].ratio)
-        gain = 1 / contest.ratio
+        said = f"k={best.k} gives {Estimate.around(1 / contest.ratio, contest.noise).as_gain}"
         if math.isinf(contest.noise):
-            return f"k={best.k} gives {gain:.2f}x, but acceptance rests on a single prompt. Add prompts"
-        low, high = (gain * math.exp(sign * contest.noise) for sign in (-1, 1))
-        said = f"k={best.k} gives {gain:.2f}x ({low:.2f} to {high:.2f})"
+            return f"{said}, but acceptance rests on a single prompt. Add prompts"
         if contest.is_clear_gain and (judged_as := self.judge(best, base, base))[0].startswith("regressed"):
-            return f"{said}, but its {judged_as[1]}, which is within the noise. Add repeats"
+            return f"{said}, but its {judged_as[1]}, which is within the noise. Raise repeats"
         if best.is_predicted:
             return f"{said}, which is within the prediction's error. Measure it"
         if contest.token_noise <= contest.step_noise:
-            return f"{said}, and most of that range is the steps' cost. Add repeats, or use a quieter machine"
-        return f"{said}, and most of that range is acceptance. {MORE_ACCEPTANCE[best.acceptance_source or 'trace']}"
+            return f"{said}, and most of that range is noise in the step times. Raise repeats, or use a quieter machine"
+        return f"{said}, and most of that range is noise in acceptance. {MORE_ACCEPTANCE[best.acceptance_source or 'trace']}"
 
-    def plan(self, table: pl.DataFrame) -> list[Decision]:
-        decisions = [self.decide(n, candidates) for n, candidates in candidates_by_width(table).items()]
-        if any(decision.verdict == Verdict.SPECULATE for decision in decisions):
-            return list(map(self._in_a_schedule, decisions))
-        return decisions
+    def in_a_schedule(self, decision: Decision, tier: Candidate) -> Decision:
+        """Where speculation does not pay, a schedule cannot unload the drafter. It runs what loses least.
 
-    def _in_a_schedule(self, decision: Decision) -> Decision:
-        """Where speculation does not pay, a schedule cannot unload the drafter. It runs what loses least."""
-        base = decision.before
-        if decision.after is not base or not (tier := base.as_zero_tier()) or self.lacking(tier):
+        `tier` is k=0 with the drafter loaded.
+        """
+        base, best = decision.before, tier
+        if decision.after is not base or self.lacking(tier):
             return decision
-        best = tier
         for each, remark in zip(decision.candidates[1:], decision.remarks, strict=True):
             if remark.reason == Reason.NO_IMPROVEMENT and not self.lacking(each):
                 contest = self.contest(each, best, base)
                 if contest.is_clear_gain and 1 - contest.ratio >= self.settings.min_gain - ROUNDING:
                     best = each
-        said = f"a schedule keeps the drafter loaded, and k=0 then runs at {tier.row['speedup']:.2f}x"
-        said += f", so it runs k={best.k}" if best.k else ""
-        return replace(decision, after=best, note=f"{decision.note}. Also, {said}" if decision.note else said)
-
-    def fixed_depth(self, decisions: Sequence[Decision]) -> int:
-        """The best depth of those that would be committed at every width that fits. 0 if there is none."""
-        widths = [decision for decision in decisions if not decision.before.unmeasured]
-        if not widths or any(decision.verdict != Verdict.SPECULATE for decision in widths):
-            return 0
-        ratios: dict[int, list[float]] = {}
-        for base, *drafting in (decision.candidates for decision in widths):
-            for each in drafting:
-                if self.judge(each, base, base)[0] == Reason.COMMITTED:
-                    ratios.setdefault(each.k, []).append(self.contest(each, base, base).ratio)
-        safe = sorted(k for k, found in ratios.items() if len(found) == len(widths))
-        return min(safe, key=lambda k: geometric_mean(ratios[k]), default=0)
-
-
-def plan_frame(decisions: Sequence[Decision]) -> pl.DataFrame:
-    """Gains are against k = 0, and above 1 when the plan is better."""
-    gains = [name + end for name in GAINS for end in ("", "_low", "_high")]
-    metrics = [f"{column}_{when}" for column in METRICS.values() for when in ("before", "after")]
-    schema = {
-        **dict.fromkeys(("n", "k"), pl.Int64),
-        **dict.fromkeys(gains + metrics, pl.Float64),
-        **dict.fromkeys(("note", "acceptance_source", "verdict"), pl.String),
-    }
-    rows = []
-    for decision in decisions:
-        before, after = decision.before, decision.after
-        row: dict[str, object] = {"n": decision.n, "k": after and after.k, "note": decision.note}
-        row["verdict"] = str(decision.verdict)
-        row["acceptance_source"] = next(
-            filter(None, (each.acceptance_source for each in decision.candidates)), None
-        )
-        for metric, column in METRICS.items():
-            row[f"{column}_before"] = before.metrics.get(metric)
-            row[f"{column}_after"] = after and after.metrics.get(metric)
-        if after:
-            row |= {name: after.row[name] for name in (GAINS if after is before else gains)}
-        rows.append(row)
-    return pl.DataFrame(rows, schema)
-
-
-def break_even(depth: int, cost_ratio: float) -> float | None:
-    """The acceptance rate at which a step that costs `cost_ratio` plain ones pays. None if no rate does."""
-    return None if cost_ratio > depth + 1 else flat_rate(cost_ratio, depth)
+        return replace(decision, after=best)

@@ -1,73 +1,90 @@
-"""A prediction as a cost model, and as a replica that `simulate` can load. It has no joules."""
+"""A prediction as a cost surface. It has joules only where a measured subject lends its power."""
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+
+import polars as pl
 
 from speccost.config.acceptance import expected_tokens
 from speccost.core.errors import Refusal
+from speccost.core.provenance import Replica
+from speccost.core.record import PRICED
 from speccost.planning.cost import Cost, Weights
-from speccost.planning.serving import Limits, Prefill, Step, Unmeasured
+from speccost.planning.decisions import Reason
+from speccost.planning.surface import Limits, Prefill, Step, Unmeasured
 from speccost.prediction.deployment import Deployment, Rates
-from speccost.prediction.predictor import Predictor
+from speccost.prediction.predictor import GIB, Predictor, default_batch_limit
 
 
-class Priced(Protocol):
-    @property
-    def deployment(self) -> Deployment: ...
-
-    @property
-    def acceptance(self) -> Rates: ...
-
-    def step_ms(self, n: int, k: int) -> float: ...
-
-    def memory_gib(self, n: int, k: int) -> float: ...
-
-
-def _tokens(model: Priced, k: int) -> float:
-    """Of one sequence in a step."""
+def tokens_per_step(deployment: Deployment, rates: Rates, k: int) -> float:
+    """Raises Unmeasured for a depth that the drafter or the given acceptance does not reach."""
     try:
-        model.deployment.check_depth(k)
+        deployment.check_depth(k)
     except Refusal as error:
         raise Unmeasured(str(error)) from None
-    rates = model.acceptance
-    if k and (rates is None or (isinstance(rates, Sequence) and len(rates) < k)):
+    if k < 0 or (k and (rates is None or (isinstance(rates, Sequence) and len(rates) < k))):
         raise Unmeasured(f"no prediction at k={k}: `acceptance` must give a rate for each draft")
     return expected_tokens(rates or 0, k)
 
 
-def predicted_cost(model: Priced, n: int, k: int) -> Cost:
-    if n < 1 or k < 0:
-        raise LookupError(f"no prediction at n={n} k={k}")
-    tokens = _tokens(model, k)
-    if math.isinf(ms := model.step_ms(n, k)):
-        return Cost.infinite()
-    return Cost(ms / tokens, n, model.memory_gib(n, k), None)
+class Power:
+    """The watts that a whole replica drew, at the nearest depth, and of those at the nearest width."""
+
+    def __init__(self, table: pl.DataFrame, replica: Replica, scale: float = 1) -> None:
+        cells = table.filter(pl.col("status").is_in(PRICED)).drop_nulls("step_j")
+        mean = cells.group_by("n", "k").agg((pl.col("step_j") / pl.col("wall_ms")).mean() * 1e3 * scale)
+        self.step_w = {(n, k): watts for n, k, watts in mean.sort("n", "k").iter_rows()}
+        longest = max(replica.prefill, key=lambda each: each.tokens, default=None)
+        self.prefill_w = longest.joules / longest.ms * 1e3 * scale if longest and longest.joules else None
+        self.idle_w = replica.idle_w and replica.idle_w * scale
+
+    def joules(self, n: int, k: int, ms: float) -> float:
+        nearest = min(self.step_w, key=lambda at: (abs(at[1] - k), abs(math.log(at[0] / n))))
+        return float(self.step_w[nearest] * ms / 1e3)
 
 
 class PredictedModel(Predictor):
     default_weights = Weights()
-    idle_w: float | None = None
+    power: Power | None = None
+
+    @property
+    def idle_w(self) -> float | None:
+        return self.power.idle_w if self.power else None
 
     def basis(self, n: int, k: int) -> str:
         return "prediction"
 
     def cost(self, n: int, k: int) -> Cost:
-        return predicted_cost(self, n, k)
+        if n < 1:
+            raise LookupError(f"no prediction at n={n}")
+        tokens = tokens_per_step(self.deployment, self.acceptance, k)
+        return Step(self.step_ms(n, k), tokens, memory_gib=self.memory_gib(n, k)).cost(n)
+
+    def gap(self, n: int, k: int, context: float) -> str | None:
+        drafter = self.deployment.drafter
+        is_too_deep = k > (drafter.most_depth if drafter else 0)
+        return Reason.INFEASIBLE if is_too_deep or n > self.sequences_that_fit(k, context) else None
 
     def step(self, n: int, k: int, context: float, is_drafting: bool) -> Step:
         """`limits` keeps a batch within memory, so a step has a time whether or not it fits."""
-        tokens, ms = _tokens(self, k), sum(self.phases_ms(n, k, context).values())
-        return Step(ms, tokens, spread=self.spread, speedup_spread=self.speedup_spread if k else 0)
+        tokens, phases = tokens_per_step(self.deployment, self.acceptance, k), self.phases_ms(n, k, context)
+        ms, ratio_spread = sum(phases.values()), self.speedup_spread if k else 0
+        return Step(
+            *(ms, tokens, self.power.joules(n, k, ms) if self.power else None),
+            *(self.spread, self.spread, ratio_spread, ratio_spread),
+            memory_gib=self.deployment.memory_bytes(n, k, context) * self.gpus / GIB,
+            draft_ms=phases["draft"],
+        )
 
     def prefill(self, tokens: int, is_drafting: bool) -> Prefill:
-        return Prefill(*self.prefill_ms(tokens, is_drafting), spread=self.spread)
+        (ms, stall_ms), watts = self.prefill_ms(tokens, is_drafting), self.power and self.power.prefill_w
+        return Prefill(ms, stall_ms, watts * ms / 1e3 if watts else None, self.spread)
 
     def limits(self, k: int, context: float, is_drafting: bool) -> Limits:
-        _tokens(self, k)
-        if context > (limit := self.deployment.target.limit):
-            raise Unmeasured(f"this load reaches {context:,.0f} tokens, past the target's limit of {limit:,}")
+        tokens_per_step(self.deployment, self.acceptance, k)
         return Limits(
-            cache_tokens=self.cache_tokens(k, context, is_drafting),
+            self.max_num_seqs or default_batch_limit(self.server, self.deployment.hardware, is_drafting),
+            self.cache_tokens(k, context, is_drafting),
+            max_tokens=self.deployment.target.limit,
             left_out=tuple(self.outside_at(round(context))),
         )

@@ -10,8 +10,10 @@ import polars as pl
 
 from speccost.config.settings import Plan
 from speccost.core.errors import REFUSED_DEPTH
-from speccost.planning.decisions import Candidate, Reason
+from speccost.planning.decisions import Candidate, Reason, step_for
+from speccost.planning.measured import MeasuredModel
 from speccost.planning.planner import Planner
+from speccost.planning.surface import Step
 from speccost.tables.cost import without_drift
 
 
@@ -25,7 +27,9 @@ def reason_to_skip(
         return Reason.NOT_CONTIGUOUS
     if settings.budget is not None and len(measured) - 1 >= settings.budget:
         return Reason.BUDGET_EXHAUSTED
-    decision = planner.decide(rows[0]["n"], [Candidate.of(row) for row in rows])
+    n, model = rows[0]["n"], MeasuredModel("", shallower)
+    steps = {row["k"]: step_for(model, {0: 1}, n, row["k"]) for row in rows}
+    decision = planner.decide(n, [Candidate.of(n, k, step) for k, step in steps.items()])
     last, recent = measured[-1], measured[-2:]
     if decision.after is None or last["k"] == 0:
         return None
@@ -45,23 +49,12 @@ def reason_to_skip(
     if tokens is None and (known := last["tokens_per_step_high"] or last["tokens_per_step"]):
         tokens = min(known + more * (known - 1) / last["k"], depth + 1)
 
-    def least(column: str) -> float | None:
-        return min((row[column] for row in recent if row[column]), default=None)
-
     watts = min((row["step_j"] / row["wall_ms"] for row in recent if row["step_j"]), default=None)
+    gib = min((row["peak_memory_mib"] / 1024 for row in recent if row["peak_memory_mib"]), default=None)
     best_case = Candidate.of(
-        dict.fromkeys(last)
-        | {"n": last["n"], "k": depth, "status": "measured", "wall_ms": wall_ms, "tokens_per_step": tokens}
-        | {
-            "step_j": watts and watts * wall_ms,
-            "p95_ms": wall_ms,
-            "peak_memory_mib": least("peak_memory_mib"),
-        }
+        n, depth, Step(wall_ms, tokens, watts and watts * wall_ms, p95_ms=wall_ms, memory_gib=gib)
     )
     if planner.lacking(best_case):
         return None
-    # Noise can only count against a candidate, so the best case is judged without any.
-    current = Candidate(decision.after.k, None, decision.after.metrics)
-    return (
-        None if planner.judge(best_case, current, decision.before)[0] == Reason.COMMITTED else Reason.SUBSUMED
-    )
+    reason, _ = planner.judge(best_case, decision.after, decision.before)
+    return None if reason == Reason.COMMITTED else Reason.SUBSUMED

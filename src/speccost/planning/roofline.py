@@ -16,14 +16,15 @@ from speccost.models.drafter import Drafter
 from speccost.models.routing import Routing
 from speccost.models.work import Pass, Shard
 from speccost.planning.cost import Cost, Weights
-from speccost.planning.predicted import predicted_cost
+from speccost.planning.predicted import tokens_per_step
+from speccost.planning.surface import Step
 from speccost.prediction.deployment import Deployment, Rates, peak_tflops, read_hardware, read_rates
 
 Workload = dict[str, int]  # as Shape.workload gives it
 
 
 def _described(workload: Workload, weight_bytes: int) -> Description:
-    """One block that has a whole model's counts."""
+    """Returns a model of one block that has a whole model's counts."""
     streamed, width = workload["streamed_weights"], 2 * workload["attention_width"]
     matrix = Matrix("all", streamed, 1, format=Format("none", weight_bytes, 16))
     block = Block("all", (matrix,), 0, (Attention(1, 1, workload["cached_per_token"], width, width),))
@@ -66,7 +67,7 @@ class RooflineModel:
         context: int = 256,
         acceptance: float | Sequence[float] | dict[str, object] | None = None,
     ) -> Self:
-        """From a card's name or figures, and models named as a subject names them."""
+        """Builds it from a card's name or figures, and models named as a subject names them."""
         return cls(
             Deployment.of(read_hardware(hardware), target, draft or "ngram"), context, read_rates(acceptance)
         )
@@ -80,7 +81,7 @@ class RooflineModel:
         weight_bytes: int = 2,
         cache_bytes: int = 2,
     ) -> Self:
-        """From the counts in a result: the target's, then the draft model's if there is one."""
+        """Builds it from the counts in a result: the target's, then the draft model's if there is one."""
         target, drafts = _described(workloads[0], weight_bytes), workloads[1:]
         drafter = _drafter(drafts[0], weight_bytes) if drafts else Drafter("ngram", {})
         return cls(Deployment(hardware, target, drafter, 1, cache_bytes), context)
@@ -105,7 +106,7 @@ class RooflineModel:
         return self.deployment.memory_bytes(n, k, self.context) / 2**30
 
     def step_ms(self, n: int, k: int, experts_touched: float | None = None) -> float:
-        """Infinite if the weights and caches do not fit."""
+        """Returns infinity if the weights and caches do not fit."""
         if self.memory_gib(n, k) > (self.hardware.memory_gib or float("inf")):
             return float("inf")
         drafts = self.deployment.draft_passes(n, k, self.context)
@@ -115,13 +116,16 @@ class RooflineModel:
         return verify + sum(times * self._pass_ms(shard, run) for shard, run, times in drafts)
 
     def cost(self, n: int, k: int) -> Cost:
-        return predicted_cost(self, n, k)
+        if n < 1:
+            raise LookupError(f"no prediction at n={n}")
+        tokens = tokens_per_step(self.deployment, self.acceptance, k)
+        return Step(self.step_ms(n, k), tokens, memory_gib=self.memory_gib(n, k)).cost(n)
 
 
 def roofline_frame(
     table: pl.DataFrame, own: RooflineModel | None, others: Sequence[RooflineModel]
 ) -> pl.DataFrame:
-    """Each cell's limit. `share_of_limit` is the limit over the measured time, on the device that was measured."""
+    """Returns each cell's limit. `share_of_limit` is the limit over the measured time, on the device that was measured."""
     rows = []
     for model in filter(None, [own, *others]):
         for n, k, status, wall_ms, tokens, touched in table.select(

@@ -1,120 +1,112 @@
-"""Steps and prefills between measured points: linear in width, in context and in a prompt's length.
+"""The cost surface: what a step and a prefill cost at any width, depth and context, with drift removed.
 
-The longest context stands for lengths up to 15% or 128 tokens past it, whichever is more, and the shortest for
-all below it. A width fits only up to the widest that was measured to fit, in both neighbouring contexts.
+A spread is half the 95% interval of a figure's logarithm. Whatever is None is not known. `is_drafting` says
+that the drafter is loaded, which it also is at k=0 in a schedule's tier of 0.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from speccost.core.replica import PrefillCost
-from speccost.planning.serving import Prefill, Step, Unmeasured
-from speccost.tables.cost import SAMPLED, ZERO_TIER
-
-Row = dict[str, Any]
-NEAR_SHARE, NEAR_TOKENS = 0.15, 128
+from speccost.planning.cost import Cost
 
 
-def is_near(length: float, measured: int) -> bool:
-    return length <= measured + max(NEAR_SHARE * measured, NEAR_TOKENS)
+class Unmeasured(LookupError):
+    """The load runs past the measured cells. The message says which to add."""
+
+    def __init__(self, message: str, width: int | None = None, context: int | None = None) -> None:
+        super().__init__(message)
+        self.width, self.context = width, context
 
 
-def too_long(name: str, length: float, measured: int) -> Unmeasured:
-    context = math.ceil(length / NEAR_TOKENS) * NEAR_TOKENS
-    said = f"{name} was measured up to {measured:,} tokens, and this load reaches {length:,.0f}"
-    return Unmeasured(f"{said}. Add {context} to `context`", context=context)
+class Step(NamedTuple):
+    ms: float  # infinite where it does not fit
+    tokens: float | None = 1.0  # of one sequence, on average
+    joules: float | None = None
+    spread: float | None = None  # of ms per token
+    joules_spread: float | None = None  # of joules per token
+    ms_ratio_spread: float = 0.0  # of the step's ratio to k=0
+    joules_ratio_spread: float = 0.0
+    tokens_spread: float = 0.0  # infinite where acceptance rests on one prompt
+    request_scatter: float = 0.0  # how much requests differ in their steps per token, as a share of it
+    p95_ms: float | None = None
+    memory_gib: float | None = None
+    draft_ms: float | None = None
+    draft_joules: float | None = None
+
+    def cost(self, n: int) -> Cost:
+        if math.isinf(self.ms):
+            return Cost.infinite()
+        joules = self.tokens and self.joules and self.joules / (self.tokens * n)
+        return Cost(self.tokens and self.ms / self.tokens, n, self.memory_gib, joules, self.p95_ms)
 
 
-def blend(low: Sequence[float | None], high: Sequence[float | None], share: float) -> list[Any]:
+class Prefill(NamedTuple):
+    ms: float  # to the first token, on an idle replica
+    stall_ms: float  # taken from the sequences that are decoding. Below `ms`, it shares their step
+    joules: float | None = None  # over `ms`
+    spread: float | None = None
+
+
+class Limits(NamedTuple):
+    max_width: int | None = None  # further requests queue
+    cache_tokens: int | None = None
+    prefill_tokens: int = 8192  # of the prompts that one step takes together
+    max_tokens: int | None = None  # of a prompt with its answer
+    # `step` is not asked outside these widths.
+    narrowest_known: int = 1
+    widest_known: int | None = None
+    left_out: tuple[str, ...] = ()  # sentences on what the surface lacks at this depth and context
+
+
+class CostSurface(Protocol):
+    """One replica with one drafter. A method raises Unmeasured for a point of which it cannot say."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def gpus(self) -> int | None: ...
+
+    @property
+    def idle_w(self) -> float | None: ...
+
+    def step(self, n: int, k: int, context: float, is_drafting: bool) -> Step:
+        """`context` is the mean over the n sequences."""
+
+    def gap(self, n: int, k: int, context: float) -> str | None:
+        """Returns why this step has no cost: a `Reason`, or the server's refusal. None if it has one."""
+
+    def prefill(self, tokens: int, is_drafting: bool) -> Prefill | None: ...
+
+    def limits(self, k: int, context: float, is_drafting: bool) -> Limits: ...
+
+
+def neighbours(points: Sequence[int], at: float) -> dict[int, float]:
+    """Returns the one or two sorted points around `at`, with their weights in a linear interpolation."""
+    above = bisect_left(points, at)
+    if above in (0, len(points)) or points[above] == at:
+        return {points[min(above, len(points) - 1)]: 1.0}
+    low, high = points[above - 1 : above + 1]
+    return {low: (high - at) / (high - low), high: (at - low) / (high - low)}
+
+
+def blend(records: Iterable[Sequence[Any]], weights: Iterable[float]) -> list[Any]:
+    """Returns the weighted mean of each field, which is None where any record lacks it."""
+    weights = list(weights)
     return [
-        None if a is None or b is None else (1 - share) * a + share * b
-        for a, b in zip(low, high, strict=True)
+        None if None in field else sum(map(math.prod, zip(field, weights, strict=True))) / sum(weights)
+        for field in zip(*records, strict=True)
     ]
 
 
-def _spread(row: Row, name: str) -> float | None:
-    high = row.get(f"{name}_high")
-    return math.log(high / row[name]) if high and row[name] else None
+def mixed(steps: Sequence[Step], shares: Iterable[float]) -> Step:
+    """Returns the step of a batch whose sequences have several contexts, each with its share of the tokens.
 
-
-def _step_of(row: Row, plain: Row, is_zero_tier: bool) -> Step:
-    figures, spreads, gain_spreads = [], [], []
-    tokens = _spread(row, "tokens_per_step") or 0.0
-    rests_on_one_prompt = row.get("acceptance_source") in SAMPLED and not row.get("tokens_per_step_high")
-    for (gain, tier), cost in zip(ZERO_TIER.items(), ("wall_ms", "step_j"), strict=True):
-        has_tier = is_zero_tier and row.get(tier)
-        figures.append(row[cost] and row[cost] / (row[tier] if has_tier else 1))
-        ratio = _spread(row, tier if has_tier else gain) or 0.0
-        gain_spreads.append(math.inf if rests_on_one_prompt else ratio)
-        # Without drift, a cell with visits is its ratio times the k=0 row, and its own ends no longer apply.
-        own, other = (_spread(plain, cost), ratio) if row.get("visits") else (_spread(row, cost), tokens)
-        spreads.append(None if own is None else math.hypot(own, other))
-    step = Step(figures[0], row["tokens_per_step"], figures[1], spreads[0], spreads[1], *gain_spreads)
-    return step._replace(request_scatter=row.get("request_scatter") or 0.0)
-
-
-class Steps:
-    """Of one depth at one context, from the narrowest width up to the first that has no cost."""
-
-    def __init__(self, rows: dict[tuple[int, int], Row], k: int, is_drafting: bool) -> None:
-        self.widths: list[int] = []
-        self.steps: list[Step] = []
-        self.unfitting: int | None = None
-        self.lacks_zero_tier = False
-        is_zero_tier = is_drafting and not k
-        for n in sorted({n for n, _ in rows}):
-            row = rows.get((n, k), {"status": "skipped"})
-            if row["status"] == "infeasible" or rows.get((n, 0), row)["status"] == "infeasible":
-                self.unfitting = n
-                break
-            if row["status"] == "skipped" or not row["tokens_per_step"]:
-                break
-            self.widths.append(n)
-            self.steps.append(_step_of(row, rows.get((n, 0), row), is_zero_tier))
-            self.lacks_zero_tier |= is_zero_tier and not row.get(ZERO_TIER["speedup"])
-
-    @property
-    def widest(self) -> int:
-        return self.widths[-1] if self.widths else 0
-
-    def at(self, n: int) -> Step:
-        if n > self.widest and self.unfitting:
-            return Step(math.inf)
-        if n > self.widest or n < self.widths[0]:
-            raise Unmeasured(f"width {n} was not measured. Add it to `widths`", width=n)
-        above = bisect_left(self.widths, n)
-        if self.widths[above] == n:
-            return self.steps[above]
-        low, high = self.widths[above - 1 : above + 1]
-        return Step(*blend(self.steps[above - 1], self.steps[above], (n - low) / (high - low)))
-
-
-def prefills_by_length(costs: Sequence[PrefillCost]) -> dict[int, Prefill]:
-    """A length that was measured at several contexts takes their mean."""
-    found: dict[int, list[Prefill]] = {}
-    for each in sorted(costs, key=lambda each: each.tokens):
-        stall = each.ms if each.stall_ms is None else max(each.stall_ms, 0.0)
-        found.setdefault(each.tokens, []).append(Prefill(each.ms, stall, each.joules, each.spread))
-
-    def mean(figures: Sequence[float | None]) -> Any:
-        known = [figure for figure in figures if figure is not None]
-        return fmean(known) if known else None
-
-    return {tokens: Prefill(*map(mean, zip(*same, strict=True))) for tokens, same in found.items()}
-
-
-def prefill_at(name: str, prefills: dict[int, Prefill], tokens: int) -> Prefill:
-    lengths = list(prefills)
-    if not is_near(tokens, lengths[-1]):
-        raise too_long(f"The prefill of {name}", tokens, lengths[-1])
-    if tokens > lengths[-1]:
-        longest, scale = prefills[lengths[-1]], tokens / lengths[-1]
-        joules = longest.joules and longest.joules * scale
-        return Prefill(longest.ms * scale, longest.stall_ms * scale, joules, longest.spread)
-    if not (above := bisect_left(lengths, tokens)):
-        return prefills[lengths[0]]
-    low, high = lengths[above - 1 : above + 1]
-    return Prefill(*blend(prefills[low], prefills[high], (tokens - low) / (high - low)))
+    A context with a share w takes w / tokens of the steps, and a step's cost is linear in its sequences' lengths.
+    The contexts were measured in the same processes and on much the same prompts, so their noise is taken to add.
+    """
+    weights = (share / (step.tokens or 1) for step, share in zip(steps, shares, strict=True))
+    memory = max(filter(None, (step.memory_gib for step in steps)), default=None)
+    return Step(*blend(steps, weights))._replace(memory_gib=memory)

@@ -11,7 +11,8 @@ from pydantic import Field
 
 from speccost.config.section import Context, Whole, also
 from speccost.core.errors import Refusal
-from speccost.core.replica import PrefillCost, Replica
+from speccost.core.provenance import PrefillCost, Replica
+from speccost.devices.cards import Hardware
 from speccost.models.work import Pass
 from speccost.prediction.calibration import Calibration, shipped
 from speccost.prediction.deployment import (
@@ -40,6 +41,14 @@ REJECTION_MS, DRAFT_PASS_MS = 0.6, 0.095
 DRAFT_LAYER_MS = 0.088
 
 
+def default_batch_limit(server: str, card: Hardware, is_drafting: bool) -> int:
+    """Returns the most sequences that a server runs at once, unless a flag raises that."""
+    if server == "vllm":
+        is_large = (card.memory_gib or 0) >= 70 and card.name not in ("a100", "gb10")
+        return 1024 if is_large else 256
+    return 48 if server == "sglang" and is_drafting else 2048
+
+
 class Predictor:
     def __init__(
         self,
@@ -48,9 +57,10 @@ class Predictor:
         acceptance: Rates = None,
         server: str = "vllm",
         calibration: Calibration | None = None,
+        max_num_seqs: int | None = None,
     ) -> None:
         self.deployment, self.context, self.acceptance, self.server = deployment, context, acceptance, server
-        self.calibration = calibration or shipped()
+        self.calibration, self.max_num_seqs = calibration or shipped(), max_num_seqs
         self._pricers = {
             shard: Pricer(shard, deployment.hardware, server, self.calibration.constants)
             for shard in (deployment.shard, *deployment.draft_shards.values())
@@ -70,8 +80,9 @@ class Predictor:
         server: str = "vllm",
         *,
         kv_cache: str | None = None,
+        max_num_seqs: int | None = None,
     ) -> Self:
-        """From a card's name or figures, and models named as a subject names them. Raises Refusal.
+        """Builds it from a card's name or figures, and models named as a subject names them. Raises Refusal.
 
         `quantization` and `kv_cache` are the checkpoint's own unless they are given.
         """
@@ -86,7 +97,9 @@ class Predictor:
         context = validated("context", Context, context)
         if context > (limit := deployment.target.limit):
             raise Refusal(f"context {context:,} is past {target}'s limit. Set it to {limit:,} or less")
-        model = cls(deployment, context, read_rates(acceptance), validated("server", Server, server))
+        batch = validated("max_num_seqs", Annotated[Whole, Field(ge=1)] | None, max_num_seqs)
+        server = validated("server", Server, server)
+        model = cls(deployment, context, read_rates(acceptance), server, max_num_seqs=batch)
         model._check_fit(str(target))
         return model
 
@@ -124,7 +137,7 @@ class Predictor:
         return self.deployment.gpus
 
     def memory_gib(self, n: int, k: int) -> float:
-        """Weights, caches and states on each GPU."""
+        """Returns the weights, caches and states on each GPU."""
         self.deployment.check_depth(k)
         return self.deployment.memory_bytes(n, k, self.context) / GIB
 
@@ -137,7 +150,7 @@ class Predictor:
         return n <= self.sequences_that_fit(k, self.context)
 
     def verify_ms(self, n: int, k: int, context: float | None = None) -> float:
-        """The target's pass alone."""
+        """Returns the time of the target's pass alone."""
         if n < 1 or k < 0:
             raise Refusal(f"n must be at least 1 and k at least 0, not n={n} k={k}")
         return self._pricers[self.deployment.shard].ms(Pass(n, k + 1, k + 1, context or self.context))
@@ -150,7 +163,7 @@ class Predictor:
         return total
 
     def phases_ms(self, n: int, k: int, context: float | None = None) -> dict[str, float]:
-        """The parts of a step, whether or not it fits."""
+        """Returns the parts of a step, whether or not it fits."""
         constants = self.calibration.constants
         overhead = constants.step_ms + n * constants.sequence_ms + (REJECTION_MS if k else 0)
         return {
@@ -160,17 +173,17 @@ class Predictor:
         }
 
     def step_ms(self, n: int, k: int) -> float:
-        """Infinite if the weights and caches do not fit."""
+        """Returns infinity if the weights and caches do not fit."""
         ms = sum(self.phases_ms(n, k).values())
         return ms if self.fits(n, k) else math.inf
 
     def draft_share(self, n: int, k: int) -> float:
-        """Of a step's time."""
+        """Returns the drafter's share of a step's time."""
         phases = self.phases_ms(n, k)
         return phases["draft"] / sum(phases.values())
 
     def prefill_ms(self, tokens: int, is_drafting: bool) -> tuple[float, float]:
-        """To the first token on an idle replica, and the part of that which holds up other sequences."""
+        """Returns the time to the first token on an idle replica, and the part of that which holds up other sequences."""
         run = Pass(1, tokens, 1, tokens, is_prefill=True)
         stall = sum(self._pricers[shard].ms(run) for shard in self.deployment.prefill_shards(is_drafting))
         ms = stall + self.calibration.constants.step_ms
@@ -198,7 +211,7 @@ class Predictor:
         )
 
     def cache_tokens(self, k: int, context: float, is_drafting: bool = False) -> int | None:
-        """In sequences of this context, since windows and states do not grow with it."""
+        """Returns the cache's room, counted in sequences of this context: windows and states do not grow."""
         tokens = context * self.sequences_that_fit(k, context, is_drafting)
         return int(tokens) if math.isfinite(tokens) else None
 
@@ -213,11 +226,6 @@ class Predictor:
         return self.calibration.speedup_spread
 
     @property
-    def first_token_spread(self) -> float:
-        """The same for the time to the first token under load, which a server's queue decides."""
-        return self.calibration.first_token_spread
-
-    @property
     def error_basis(self) -> str:
         fit = self.calibration
         return (
@@ -229,10 +237,6 @@ class Predictor:
             "by width, whose requests' lengths had to be guessed. Acceptance is taken as given."
         )
 
-    @property
-    def outside(self) -> list[str]:
-        """Where it leaves what was calibrated, so that the spreads may be too small."""
-        return self.outside_at(self.context)
-
     def outside_at(self, context: int) -> list[str]:
+        """Says where the prediction leaves what was calibrated, so that its error may be larger."""
         return outside(self.deployment, self.server, context, self.calibration.covered)

@@ -12,9 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
-from speccost.report.findings import Findings
+from speccost.core.estimate import ENDS
+from speccost.core.record import PRICED
+from speccost.decision.frames import latency_frame
+from speccost.decision.recommend import Recommendation
+from speccost.report.evidence import Evidence
 from speccost.report.grid import some
-from speccost.report.sizing import Sized
+from speccost.subjects.kind import Kind
+from speccost.tables.replica import prefill_frame
+from speccost.tables.table import CostTable, read_frame
 from speccost.timing.phases import PHASES
 
 STYLE: Any = {
@@ -53,7 +59,7 @@ def _chart(title: str, caption: str, draw: Callable[[Axes], None]) -> Chart:
 
 
 def _line(axes: Axes, frame: pl.DataFrame, x: str, y: str, label: str, is_plain: bool = False) -> None:
-    """With a band for the interval of `y`, where there is one."""
+    """Draws a band for the interval of `y`, where there is one."""
     (line,) = axes.plot(frame[x], frame[y], "ko--" if is_plain else "o-", markersize=3, label=label)
     if f"{y}_low" in frame.columns:
         ends = frame.filter(c(f"{y}_high").is_finite()).select(x, f"{y}_low", f"{y}_high")
@@ -68,15 +74,12 @@ def _by_depth(cells: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
         yield k, cells.filter(k=k)
 
 
-def speedup_map(findings: Findings, axes: Axes) -> None:
-    planned = findings.plan.drop_nulls("k")
-    widths, depths = (
-        some(sorted(set(findings.cost_table["n"])), MOST_TICKS),
-        sorted(set(findings.cost_table["k"])),
-    )
-    depths = sorted({*some(depths, MOST_LINES), *planned.filter(c("n").is_in(widths))["k"]})
+def speedup_map(table: pl.DataFrame, chosen: dict[int, int], axes: Axes) -> None:
+    widths = some(sorted(set(table["n"])), MOST_TICKS)
+    chosen = {n: k for n, k in chosen.items() if n in widths}
+    depths = sorted({*some(sorted(set(table["k"])), MOST_LINES), *chosen.values()})
     values = np.full((len(depths), len(widths)), np.nan)
-    for n, k, value in findings.cells.select("n", "k", "speedup").drop_nulls().iter_rows():
+    for n, k, value in table.select("n", "k", "speedup").drop_nulls().iter_rows():
         if n in widths and k in depths:
             values[depths.index(k), widths.index(n)] = value
     mesh = axes.pcolormesh(range(len(widths)), range(len(depths)), values, cmap="RdBu", norm=CenteredNorm(1))
@@ -84,12 +87,12 @@ def speedup_map(findings: Findings, axes: Axes) -> None:
         is_dark = not np.isnan(value) and np.dot(mesh.cmap(mesh.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
         text = "-" if np.isnan(value) else f"{value:.2f}"
         axes.text(x, y, text, ha="center", va="center", color="white" if is_dark else "black", size=9)
-    for n, k in planned.filter(c("n").is_in(widths)).select("n", "k").iter_rows():
+    for n, k in chosen.items():
         xs, ys = np.array([-1, 1, 1, -1, -1]) * 0.47, np.array([-1, -1, 1, 1, -1]) * 0.46
         axes.plot(widths.index(n) + xs, depths.index(k) + ys, "darkorange", lw=1.8)
     axes.set_xticks(range(len(widths)), map(str, widths))
     axes.set_yticks(range(len(depths)), map(str, depths))
-    axes.set(xlabel="width n", ylabel="depth k")
+    axes.set(xlabel="batch size", ylabel="depth k")
     axes.figure.subplots_adjust(bottom=0.14)
 
 
@@ -104,7 +107,7 @@ def against_width(cells: pl.DataFrame, column: str, label: str, axes: Axes) -> N
             [1 << power for power in range(17) if widths[0] <= 1 << power <= widths[-1]], MOST_TICKS
         )
     axes.set_xticks(widths, map(str, widths))
-    axes.set(xlabel="width n", ylabel=label, ylim=(0, None))
+    axes.set(xlabel="batch size", ylabel=label, ylim=(0, None))
 
 
 def time_against_joules(cells: pl.DataFrame, axes: Axes) -> None:
@@ -114,25 +117,23 @@ def time_against_joules(cells: pl.DataFrame, axes: Axes) -> None:
         axes.hlines(
             ends["j_per_token"], ends["ms_per_token_low"], ends["ms_per_token_high"], color="0.5", lw=0.8
         )
-    axes.set(xlabel="ms a token", ylabel="joules a token", xlim=(0, None), ylim=(0, None))
+    axes.set(xlabel="TPOT, ms", ylabel="joules a token", xlim=(0, None), ylim=(0, None))
 
 
-def latency_against_load(sized: Sized, axes: Axes) -> None:
-    x, slo = "concurrency" if sized.load.concurrency else "requests_per_second", sized.load.ms_per_token
-    policies = sized.curves["policy"].unique(maintain_order=True).to_list()
-    chosen = sized.chosen and sized.chosen["policy"]
-    for policy in (each for each in policies if each == chosen or each in some(policies, MOST_LINES - 2)):
-        _line(
-            axes, sized.curves.filter(policy=policy), x, "p95_ms_per_token", policy, is_plain=policy == "off"
-        )
+def latency_against_load(found: Recommendation, axes: Axes) -> None:
+    load, own = found.plain.scenario.load, [each for each in found.options if each.draft == found.plain.draft]
+    assert load
+    x, slo = "concurrency" if load.concurrency else "requests_per_second", load.ms_per_token
+    for option in {each.policy: each for each in (found.plain, *own[: MOST_LINES - 2])}.values():
+        _line(axes, latency_frame([option]), x, "p95_ms_per_token", option.policy, is_plain=not option.depth)
     if slo:
         axes.axhline(slo, color="C3", linestyle=":", label="limit")
-    label = "clients of one replica" if sized.load.concurrency else "requests a second to one replica"
-    axes.set(xlabel=label, ylabel="p95 of ms a token", xlim=(0, None), ylim=(0, None))
+    label = "clients of one replica" if load.concurrency else "requests/s to one replica"
+    axes.set(xlabel=label, ylabel="p95 TPOT, ms", xlim=(0, None), ylim=(0, None))
 
 
 def _cell_axis(frame: pl.DataFrame, axes: Axes) -> pl.DataFrame:
-    """As many cells as can be told apart, labelled down the y axis."""
+    """Returns as many cells as can be told apart, labelled down the y axis."""
     depths, widths = some(sorted(set(frame["k"])), MOST_DEPTHS), some(sorted(set(frame["n"])), MOST_WIDTHS)
     frame = frame.filter(c("k").is_in(depths), c("n").is_in(widths))
     axes.set_yticks(range(len(frame)), [f"n={n} k={k}" for n, k in frame.select("n", "k").iter_rows()])
@@ -178,58 +179,69 @@ def prefill_by_length(prefill: pl.DataFrame, axes: Axes) -> None:
     ):
         _line(axes, line, "tokens", "ms", "with the drafter" if is_drafting else "without", not is_drafting)
     axes.locator_params(axis="x", nbins=5)
-    axes.set(xlabel="prompt tokens", ylabel="ms to the first token", xlim=(0, None), ylim=(0, None))
+    axes.set(xlabel="prompt tokens", ylabel="TTFT, ms", xlim=(0, None), ylim=(0, None))
 
 
-def load_chart(sized: Sized) -> Chart | None:
-    if sized.curves.is_empty():
+def load_chart(found: Recommendation) -> Chart | None:
+    if not (found.plain.capacity and found.plain.capacity.curve):
         return None
-    caption = "Each curve ends where the replica nears saturation, or the widest batch in the table."
-    return _chart("Latency against load (a model)", caption, partial(latency_against_load, sized))
+    caption = "Each curve ends where the replica nears saturation, or the largest batch in the table."
+    return _chart("Latency against load (simulated)", caption, partial(latency_against_load, found))
 
 
-def charts(findings: Findings) -> Iterator[Chart]:
-    """Those that have data."""
-    cells, basis = findings.cells, " (predicted)" if findings.measured.kind.is_predicted else ""
+def _by_token(table: pl.DataFrame) -> pl.DataFrame:
+    """Returns the cells that have a cost, with a token's time and joules."""
+    return table.filter(c("status").is_in(PRICED)).with_columns(
+        (c(step + end) / pl.coalesce(f"tokens_per_step{other}", "tokens_per_step") / width).alias(name + end)
+        for name, step, width in (("ms_per_token", "wall_ms", pl.lit(1)), ("j_per_token", "step_j", c("n")))
+        for end, other in zip(ENDS, ("", "_high", "_low"), strict=True)
+    )
+
+
+def charts(evidence: Evidence, kind: Kind[Any], table: CostTable) -> Iterator[Chart]:
+    """Returns those of one drafter at one context that have data."""
+    cells, prefill, choice = (
+        _by_token(table.frame),
+        prefill_frame(table.provenance.replicas),
+        evidence.recommendation.choice,
+    )
     drafting = cells.filter(c("k") > 0).drop_nulls("speedup")
     drawn: list[tuple[object, str, str, Callable[[Axes], None]]] = [
         (
             len(drafting),
-            "Speed against k=0",
-            "The planned depth is outlined.",
-            partial(speedup_map, findings),
+            "Speedup against k=0",
+            "The recommended depth is outlined.",
+            partial(speedup_map, table.frame, choice.depths if choice else {}),
         ),
         (
             cells["ms_per_token"].count(),
             "Time of a token",
             "What one sequence sees.",
-            partial(against_width, cells, "ms_per_token", "ms a token"),
+            partial(against_width, cells, "ms_per_token", "TPOT, ms"),
         ),
         (
             len(drafting),
             "Gain and cost of depth",
-            "A depth pays at a width where its tokens are above that width's cost.",
+            "A depth pays at a batch size where its tokens a step are above that size's cost.",
             partial(tokens_by_depth, cells),
         ),
         (
             cells["j_per_token"].count(),
             "Time against joules",
-            "Along a line the batch widens. Lower left is better.",
+            "Along a line the batch grows. Lower left is better.",
             partial(time_against_joules, cells),
         ),
-        (
-            len(findings.prefill),
-            "Prefill",
-            "On an idle replica.",
-            partial(prefill_by_length, findings.prefill),
-        ),
+        (len(prefill), "Prefill", "On an idle replica.", partial(prefill_by_length, prefill)),
     ]
-    if (phases := findings.phases) is not None:
+    if not evidence.scenario.is_predicted:
+        phases, steps = (read_frame(kind.folder / f"{name}.parquet") for name in ("phases", "distributions"))
         caption = "The residual is the wall time less the timed phases, and may be negative."
         drawn.append(
             (phases["residual_ms"].count(), "Phases of a step", caption, partial(phase_bars, phases))
         )
-    if (steps := findings.distributions) is not None and steps["median_ms"].count():
-        caption = f"The samples are {steps['samples_are'].drop_nulls()[0]}."
-        drawn.append((True, "Spread of step times", caption, partial(step_spread, steps)))
+        caption = f"The samples are {steps['samples_are'].drop_nulls().first()!s}."
+        drawn.append(
+            (steps["median_ms"].count(), "Spread of step times", caption, partial(step_spread, steps))
+        )
+    basis = " (predicted)" if evidence.scenario.is_predicted else ""
     return (_chart(title + basis, caption, draw) for has_data, title, caption, draw in drawn if has_data)

@@ -5,58 +5,86 @@ from base64 import b64encode
 from collections.abc import Sequence
 from typing import Any
 
-import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from speccost.config.settings import Plan
-from speccost.report.answer import Answer
+from speccost.core.files import read_text
+from speccost.decision.recommend import Recommendation
+from speccost.planning.decisions import Remark
+from speccost.report import tables
+from speccost.report.block import block_of
 from speccost.report.charts import charts, load_chart
-from speccost.report.command import command_of
-from speccost.report.comparison import comparisons
-from speccost.report.findings import Findings
-from speccost.report.grid import Grid, grid_of
+from speccost.report.evidence import Evidence
+from speccost.report.grid import Grid
+
+MOST_DRAWN = 3  # predictions get charts only among so many of the best subjects
 
 
 def _flat(value: Any, name: str = "") -> list[list[str]]:
     if isinstance(value, dict):
         return [row for key, item in value.items() for row in _flat(item, f"{name}.{key}".lstrip("."))]
-    return (
-        []
-        if value is None
-        else [[name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]]
-    )
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return [] if value in (None, []) else [[name, text]]
 
 
-def _evidence(findings: Findings, is_drawn: bool) -> dict[str, Any]:
-    decisions = [[str(each.n), str(each.k), each.kind, each.reason, each.detail] for each in findings.remarks]
-    provenance = findings.measured.shared_provenance
+def _section(evidence: Evidence, is_drawn: bool) -> dict[str, Any]:
+    found, folder = evidence.recommendation, evidence.study.folder
+    remarks = map(Remark.from_json, read_text(folder / "remarks.jsonl").splitlines())
+    provenance = evidence.chosen[0][1].provenance
+    shown = [
+        ("Every option, with the best first", tables.options(found)),
+        ("What the recommendation runs at each batch size", tables.by_width(evidence)),
+        ("Each kind of traffic", tables.by_category(evidence)),
+    ]
+    folded = [
+        *(
+            (f"Cost table of {kind.name}", tables.costs([table], found.choice, True))
+            for kind, table in evidence.variants
+        ),
+        (
+            "How each depth was judged at each batch size",
+            Grid.of(
+                {
+                    "draft": each.draft,
+                    "context": each.context,
+                    "batch": each.n,
+                    "k": each.k,
+                    "why": each.detail,
+                }
+                for each in remarks
+            ),
+        ),
+        (
+            "Roofline: predictions from peak rates, not measurements",
+            Grid.of(evidence.frame("roofline").to_dicts()),
+        ),
+        (
+            "Provenance",
+            Grid(["key", "value"], _flat(provenance.shared().model_dump(exclude={"caveats", "facts"}))),
+        ),
+    ]
+    drawn = [(kind.name, list(charts(evidence, kind, table))) for kind, table in evidence.chosen if is_drawn]
     return {
-        "findings": findings,
-        "charts": list(charts(findings)) if is_drawn else [],
-        "decisions": Grid(["n", "k", "kind", "reason", "why"], decisions),
-        "roofline": grid_of(findings.roofline.drop("context", "draft")),
-        "provenance": Grid(["key", "value"], _flat(provenance | {"caveats": None, "facts": None})),
+        "name": evidence.study.name,
+        "block": block_of(found, evidence),
+        "error_basis": provenance.facts.get("error_basis"),
+        "shown": [(title, grid) for title, grid in shown if grid.rows] + tables.confirmations(evidence),
+        "load_chart": is_drawn and load_chart(found),
+        "drawn": drawn,
+        "folded": [(title, grid) for title, grid in folded if grid.rows],
+        "exports": {file.name: read_text(file) for file in sorted((folder / "export").glob("[!.]*"))},
     }
 
 
-def _section(answer: Answer) -> dict[str, Any]:
-    drafter = answer.best.kind.drafter
-    return {
-        "answer": answer,
-        **command_of(answer.source)._asdict(),
-        "load_chart": answer.sized and load_chart(answer.sized),
-        "evidence": [_evidence(each, each.measured.kind.drafter == drafter) for each in answer.variants],
-    }
-
-
-def render(subjects: Sequence[Answer], backends: pl.DataFrame, plan: Plan, digest: str) -> str:
+def render(recommendation: Recommendation, subjects: Sequence[Evidence]) -> str:
     jinja = Environment(
         loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     jinja.filters["base64"] = lambda text: b64encode(text.encode()).decode()
     return jinja.get_template("page.html").render(
-        digest=digest,
-        sections=list(map(_section, subjects)),
-        comparisons=comparisons(subjects, backends),
-        objective=" and ".join(plan.objective),
+        block=block_of(recommendation, subjects[0]),
+        ranking=tables.subjects(recommendation),
+        sections=[
+            _section(each, place < MOST_DRAWN or not each.scenario.is_predicted)
+            for place, each in enumerate(subjects)
+        ],
     )

@@ -1,51 +1,76 @@
-"""The cost table and the answer, in a few lines."""
+"""What a run prints: one table, what `confirm` measured, and the answer."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+import textwrap
+from collections.abc import Sequence
 
-from speccost.report.answer import Answer
+from speccost.decision.recommend import Recommendation
+from speccost.report import tables
+from speccost.report.block import block_of
+from speccost.report.evidence import Evidence
 from speccost.report.grid import Grid
+from speccost.subjects.kind import RESULTS
 
 MOST_ROWS = 120
 
 
-def _printable(text: str) -> str:
-    """A category comes from a log of other people's requests, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+def _say(text: str = "", indent: str = "") -> None:
+    """A device's name comes from other people's files, and must not steer the terminal."""
+    lines = (
+        "".join(letter if letter.isprintable() else " " for letter in line).rstrip()
+        for line in text.split("\n")
+    )
+    print(textwrap.indent("\n".join(lines), indent))
+
+
+def _laid_out(grid: Grid) -> str:
+    """No column is cut to fit the terminal, since a number that is cut short is a wrong number."""
+    rows = [grid.heads, *grid.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    is_text = [
+        any(cell[:1].isalpha() and cell != "inf" for cell in column)
+        for column in zip(*grid.rows, strict=True)
+    ]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if text else cell.rjust(width)
+            for cell, width, text in zip(row, widths, is_text, strict=True)
+        )
+        for row in rows
+    )
 
 
 def print_grid(title: str, grid: Grid, most_rows: int | None = None) -> None:
-    # Wider than any table, because a number cut short to fit would be a wrong number.
-    console = Console(markup=False, emoji=False, highlight=False, width=400)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for head in grid.heads:
-        table.add_column(head, justify="right")
-    for row in grid.rows[:most_rows]:
-        table.add_row(*map(_printable, row))
-    console.print(f"\n{title}", style="bold")
-    console.print(table)
+    _say(f"\n{title}")
+    if grid.rows:
+        _say(_laid_out(Grid(grid.heads, grid.rows[:most_rows])), "  ")
     if most_rows and len(grid.rows) > most_rows:
-        console.print(f"and {len(grid.rows) - most_rows} more rows in the report")
+        _say(f"The report has {len(grid.rows) - most_rows} more rows.", "  ")
 
 
-def print_answer(answer: Answer, with_costs: bool) -> None:
-    print(f"\n{answer.title}", *map(_printable, answer.statement()), sep="\n")
-    if with_costs and len(answer.variants) == 1:
+def print_answer(recommendation: Recommendation, subjects: Sequence[Evidence]) -> None:
+    best = subjects[0]
+    if recommendation.by_subject:
+        print_grid("The subjects, with the best first", tables.subjects(recommendation))
+    else:
+        title = f"{best.study.name}: the {'predicted ' if best.scenario.is_predicted else ''}cost of one step"
+        drafter = (
+            f" with {best.recommendation.plain.draft_name}" if len(best.chosen) < len(best.variants) else ""
+        )
         print_grid(
-            f"{answer.name}: the {'predicted ' if answer.best.kind.is_predicted else ''}cost of one step",
-            answer.variants[0].costs(),
+            title + drafter,
+            tables.costs([table for _, table in best.chosen], recommendation.choice),
             MOST_ROWS,
         )
-    for title, grid in answer.comparisons():
-        print_grid(title, grid, MOST_ROWS)
-    objective = " and ".join(answer.provenance["plan"]["objective"])
-    print_grid(f"{answer.name}: the depth to run, by {objective}", answer.depths())
-    for note in answer.notes():
-        print(note)
-    if sized := answer.sized:
-        print_grid(f"{answer.name}: a model of {sized.title}", sized.grid())
-        print(*sized.notes(), sep="\n")
-    for title, grid in answer.confirmations():
-        print_grid(title, grid)
-    print(*filter(None, [answer.unconfirmed, f"\n{_printable(answer.recommendation())}"]), sep="\n")
+    for each in subjects:
+        for title, grid in tables.confirmations(each):
+            print_grid(f"{each.study.name}: {title}", grid)
+    block = block_of(recommendation, best)
+    _say(f"\nReport: {RESULTS.absolute() / 'report.html'}\n\n{block.title}")
+    table = [_laid_out(block.grid)] if block.grid.rows else []
+    parts = (
+        "\n".join(block.lines),
+        *table,
+        "\n".join(f"Note: {each}" for each in block.notes),
+        "\n".join(block.closing),
+    )
+    _say("\n\n".join(filter(None, parts)), "  ")

@@ -1,8 +1,7 @@
-"""Runs one step: python -m speccost.steps STEP --input REQUEST FILE... --output FILE..."""
+"""Runs one step: python -m speccost.steps STEP FOLDER"""
 
 import argparse
 import faulthandler
-import json
 import os
 import shlex
 import signal
@@ -18,20 +17,13 @@ import psutil
 from speccost.core.errors import Refusal, fail
 from speccost.core.streams import ignore_closed_pipes
 from speccost.devices.locks import hold_cpu
+from speccost.steps.request import Request
 
-MODULES = {
-    "measuring": ("measure", "acceptance"),
-    "confirm": ("confirm",),
-    "capacity": ("capacity",),
-    "tables": ("sweep", "validate", "cost_table", "combine", "distributions", "phases"),
-    "predict": ("predict",),
-    "plan": ("plan",),
-    "answers": ("backends", "report", "show"),
-}
+ON_A_DEVICE = ("measure", "acceptance", "confirm")
 
 
 def _follow(supervisor: int) -> None:
-    """Die with the workflow, so that no orphan holds a device or writes a record behind the next run."""
+    """Dies with the workflow, so that no orphan holds a device or writes a record behind the next run."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(supervisor)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -39,42 +31,51 @@ def _follow(supervisor: int) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _run(given: argparse.Namespace, request: Request, sharing: ExitStack) -> None:
+    from speccost.measuring.study import studies_of
+    from speccost.steps import build, job, stages
+    from speccost.subjects.config import parse_config
+
+    studies = studies_of(parse_config(request.config).kinds())
+    study = next((each for each in studies if given.folder.is_relative_to(each.folder)), studies[0])
+    module = import_module(
+        "speccost.steps." + {"confirm": "confirm", "show": "report"}.get(given.step, "measuring")
+    )
+    # Polars installs a handler under which Ctrl-C does not end a wait on a socket or a lock.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if given.step in ON_A_DEVICE:
+        sharing.close()  # these lease their own device
+        getattr(module, given.step)(job.Job(request, study, given.block, given.gpus))
+    elif given.step == "sweep":
+        module.list_cells(next(each for each in study.sweeps if each.folder == given.folder), request)
+    elif given.step == "show":
+        module.show(studies, request)
+    else:
+        tasks = stages.all_tasks([study], [each for each in studies if each.name in request.complete])
+        build.execute(
+            next(
+                each for each in tasks if (each.stage.name, each.owner.folder) == (given.step, given.folder)
+            ),
+            request,
+        )
+
+
 def main() -> None:
     faulthandler.enable()
     ignore_closed_pipes()
     parser = argparse.ArgumentParser()
     parser.add_argument("step")
-    parser.add_argument("--subject")
+    parser.add_argument("folder", type=Path)
     for name in ("--block", "--gpus"):
         parser.add_argument(name, type=int, default=0)
-    for name in ("--input", "--output"):
-        parser.add_argument(name, type=Path, nargs="*", default=[])
-    given = parser.parse_args()
-    module = next(name for name, steps in MODULES.items() if given.step in steps)
+    given, request = parser.parse_args(), Request.read()
+    if request.supervisor:
+        threading.Thread(target=_follow, args=[request.supervisor], daemon=True).start()
     with ExitStack() as sharing:
-        # Even the imports would disturb another folder's CPU measurement, so the request is read without them.
-        asked = json.loads(given.input[0].read_text())
-        if asked["supervisor"]:
-            threading.Thread(target=_follow, args=[asked["supervisor"]], daemon=True).start()
-        if not asked["only_imports"]:
+        if not request.only_imports:  # even the imports would disturb another folder's CPU measurement
             sharing.enter_context(hold_cpu(alone=False))
-        from speccost.measuring.sweep import Sweep
-        from speccost.steps.job import Job
-        from speccost.steps.request import Request
-        from speccost.subjects.config import parse_config
-
-        step, request = (
-            getattr(import_module(f"speccost.steps.{module}"), given.step),
-            Request.read(given.input[0]),
-        )
-        # Polars installs a handler under which Ctrl-C does not end a wait on a socket or a lock.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if module in ("measuring", "confirm"):
-            sharing.close()  # these lease their own device
         try:
-            sweeps = list(map(Sweep, parse_config(request.config).kinds()))
-            sweeps = [each for each in sweeps if given.subject in (None, each.place, each.kind.subject.name)]
-            step(Job(request, sweeps, given.input[1:], given.output, given.block, given.gpus))
+            _run(given, request, sharing)
         except Refusal as error:
             has_command = f": {shlex.join(request.program)}" in str(error)
             fail(error if has_command else f"{error}\nMend that and run again: {request.again}")

@@ -1,4 +1,4 @@
-"""The step that tries a plan in real decoding, and sets a server under its load beside the model."""
+"""The step that tries a plan in real decoding, and sets a server under its load beside the simulation."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,15 @@ import polars as pl
 from speccost.capacity.policy import Depth, DoesNotFit
 from speccost.capacity.simulation import simulate
 from speccost.core.provenance import here_and_now
-from speccost.planning.serving import ReplicaModel, Unmeasured
-from speccost.planning.variants import Drafter, by_drafter
+from speccost.core.store import Stamp, read_stamp, write_table
+from speccost.decision.recommend import Recommendation
+from speccost.decision.traffic import Traffic
+from speccost.planning.surface import CostSurface, Unmeasured
 from speccost.steps.job import Job
-from speccost.steps.plan import measured
-from speccost.subjects.kind import Confirmed, Confirming, Offer, Served
+from speccost.steps.plan import drafters_of, recommendation_for
+from speccost.subjects.traffic import TrafficKind
+from speccost.subjects.trials import Confirmed, Confirming, Offer, Served
+from speccost.tables.table import read_frame
 from speccost.timing.distribution import Distribution
 
 TRIALS = pl.Schema(
@@ -32,8 +36,8 @@ REQUESTS = pl.Schema(
 )
 
 
-def beside_the_model(model: ReplicaModel, k: Depth, served: Sequence[Served] | str) -> dict[str, Any]:
-    """The model is given the very arrivals and lengths that the server got, so chance in those cancels."""
+def beside_the_model(model: CostSurface, k: Depth, served: Sequence[Served] | str) -> dict[str, Any]:
+    """The simulation is given the very arrivals and lengths that the server got, so chance in those cancels."""
     if isinstance(served, str):
         return {"note": served}
     decoded = [each for each in served if each.ms_per_token]
@@ -58,57 +62,64 @@ def beside_the_model(model: ReplicaModel, k: Depth, served: Sequence[Served] | s
     return found | {"modelled": (run.ms_per_token, run.p95_ms_per_token, run.first_token_ms)}
 
 
-def _offers(job: Job, drafter: Drafter) -> dict[str, list[Offer]]:
+def _offers(recommendation: Recommendation, traffic: Traffic, seconds: float) -> dict[str, list[Offer]]:
     """Each run gets one replica's part of the load, at the replicas that its own policy needs."""
-    if not (load := job.study.load):
+    if not ((load := traffic.load) and (choice := recommendation.choice)) or choice.replicas == math.inf:
         return {}
-    own = job.load("capacity").filter(pl.col("draft").eq_missing(drafter.kind.drafter))
-    chosen = next(iter(own.filter("is_recommended")["replicas"]), None)
-    counts = {"plain": own.filter(policy="off")["replicas"].item() or chosen, "plan": chosen}
-    lengths = load.input_tokens, job.stamp("capacity").provenance["output_tokens"]
+    plain = recommendation.plain.replicas
     return {
         run: [
             Offer(
-                job.study.settings.measure.load_seconds,
+                seconds,
                 load.requests_per_second and load.requests_per_second / count,
                 load.concurrency and math.ceil(load.concurrency / count),
-                *lengths,
+                load.input_tokens,
+                traffic.output_tokens,
             )
         ]
-        for run, count in counts.items()
-        if count
+        for run, count in (
+            ("plain", plain if plain < math.inf else choice.replicas),
+            ("plan", choice.replicas),
+        )
     }
 
 
 def confirm(job: Job) -> None:
-    digest, planned = job.stamp("schedule")
-    drafter = by_drafter(measured(job))[planned["best"]]
-    rows = job.load("schedule").filter(pl.col("draft").eq_missing(drafter.kind.drafter))
+    study, recommendation, (drafters, traffic) = (
+        job.study,
+        recommendation_for([job.study]),
+        drafters_of(job.study),
+    )
+    drafter = next(each for each in drafters if each.kind.drafter == recommendation.plain.draft)
+    rows = read_frame(study.path("schedule")).filter(pl.col("draft").eq_missing(drafter.kind.drafter))
     # A server's own command also runs the widths at which it drafts nothing.
-    least = 0 if planned["served_summary"] else 1
-    depths = {n: k for n, k in rows.select("n", "scheduled_k").iter_rows() if k is not None and k >= least}
-    depths, offers = (
-        depths if any(depths.values()) else {},
-        _offers(job, drafter) if planned["served_summary"] else {},
+    least, fitting = 0 if drafter.server.command else 1, recommendation.plain.by_width
+    scheduled = rows.select("n", "scheduled_k").drop_nulls().iter_rows()
+    depths = {n: k for n, k in scheduled if k >= least and n in fitting}
+    depths = depths if any(depths.values()) else {}
+    offers = (
+        _offers(recommendation, traffic, study.settings.measure.load_seconds)
+        if drafter.server.command
+        else {}
     )
     found = Confirmed("not run: what is recommended does not speculate")
-    if job.study.is_predicted:
+    if drafter.is_predicted:
         found.ran = "not run: a prediction has no server. Its export/measure.yaml measures one"
+    elif not isinstance(drafter.kind, TrafficKind):
+        found.ran = "not run: this subject has no prompts to hold back"
     elif depths or offers:
-        asked = Confirming(depths, drafter.shares, offers, job.input("README").parent)
-        found = drafter.kind.confirm(asked, job.needed_gpus, job.study.logs)
+        found = drafter.kind.confirm(
+            Confirming(depths, traffic.shares, offers, study.folder / "export"), job.gpus, study.logs
+        )
         if found.trials and not any(found.trials.values()):
             found.ran = "gave no figure: every answer was too short or looped"
-    runs: dict[str, Depth] = {
-        "plain": 0,
-        "plan": depths if planned["is_schedule"] else max(depths.values(), default=0),
-    }
+    runs: dict[str, Depth] = {"plain": 0, "plan": recommendation.choice.depth if recommendation.choice else 0}
     provenance = {
-        "subject": job.study.name,
+        "subject": study.name,
         "ran": found.ran,
         "depths": list(depths.items()),
         "load": [
-            {"run": run, **offer._asdict(), **beside_the_model(drafter.model, runs[run], served)}
+            {"run": run, **offer._asdict(), **beside_the_model(drafter.surface, runs[run], served)}
             for (run, offer), served in found.served.items()
         ],
         **here_and_now(),
@@ -119,6 +130,7 @@ def confirm(job: Job) -> None:
         if isinstance(served, list)
         for each in served
     ]
-    job.save("confirm_load", pl.DataFrame(requests, REQUESTS, orient="row"), digest, provenance)
     trials = [(n, k, each.ms, each.tokens, run) for (n, k, run), own in found.trials.items() for each in own]
-    job.save("confirm", pl.DataFrame(trials, TRIALS, orient="row"), digest, provenance)
+    stamp = Stamp(read_stamp(study.path("plan")).digest, provenance)
+    for name, table, schema in (("confirm_load", requests, REQUESTS), ("confirm", trials, TRIALS)):
+        write_table(study.path(name), pl.DataFrame(table, schema, orient="row").to_arrow(), stamp)

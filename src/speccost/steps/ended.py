@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 
 from speccost.core.errors import fail
+from speccost.steps.request import Request
 from speccost.timing.watchdog import explain_timeout
 
 if __name__ == "__main__":
     status, step, stack = sys.argv[1:]
     if timeout := explain_timeout(Path(stack)):
-        from speccost.steps.request import REQUEST, Request
-
-        fail(f"{step} {timeout}\nRun again: {Request.read(REQUEST).again}")
+        fail(f"{step} {timeout}\nRun again: {Request.read().again}")
     sys.exit(int(status))

@@ -1,8 +1,7 @@
-"""The steps that hold a device."""
+"""The steps that list a subject's cells and measure them."""
 
 import json
 import secrets
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,36 +9,57 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speccost.core.errors import Refusal
+from speccost.core.errors import Refusal, naming
 from speccost.core.files import copy_file, write_text
 from speccost.core.provenance import here_and_now
 from speccost.core.record import Key
-from speccost.core.store import Stamp, find_stamp, read_table, write_table
+from speccost.core.store import Stamp, find_stamp, read_stamp, read_table, write_table
 from speccost.measuring.block import Block
 from speccost.measuring.history import History, trace_copy
 from speccost.measuring.ledger import Ledger
+from speccost.measuring.order import starts
+from speccost.measuring.stored import stored_facts
+from speccost.measuring.sweep import Sweep
 from speccost.steps.job import Job
-from speccost.steps.request import Outcomes
+from speccost.steps.request import Outcomes, Request
 from speccost.steps.tables import acceptance_of, reason_to_prune
-from speccost.subjects.kind import Trace
+from speccost.subjects.config import config_of
+from speccost.subjects.traffic import Trace
 
 
-def _ledgers(job: Job) -> Iterator[Ledger]:
-    for each in job.by_variant():
-        if keys := each.work.blocks[job.block - 1]:
-            yield Ledger(
-                History(each.sweep, each.work.generation),
-                keys=list(map(Key.of, keys)),
-                forced=set(map(Key.of, each.work.forced)),
-                facts=each.stamp("sweep").provenance["facts"],
-                reason_to_skip=partial(reason_to_prune, each),
-            )
+def list_cells(sweep: Sweep, request: Request) -> None:
+    """With nothing to measure it asks nothing of this machine, so that stored cells give tables anywhere."""
+    facts = stored_facts(find_stamp(sweep.path("sweep")))
+    if request.work_of(sweep).needs_subject:
+        with naming(sweep.name):
+            facts = sweep.kind.check(sweep.max_depth, here=not request.on_cluster)
+    planned = starts([(sweep, key) for key in sweep.keys])
+    order = [key for start, stops in planned if start.visit == 1 for key, _ in stops if key.k >= 0]
+    provenance = {
+        "subject": sweep.name,
+        "settings": sweep.made_under,
+        "config": config_of(sweep.kind),
+        "facts": facts,
+    }
+    grid = pl.DataFrame(order, list(Key._fields), orient="row").to_arrow()
+    write_table(sweep.path("sweep"), grid, Stamp(sweep.digest, provenance | here_and_now()))
 
 
 def measure(job: Job) -> None:
     """A cell's failure is not this job's: it is passed on to the cell's own."""
-    request, ledgers, outcomes = job.request, list(_ledgers(job)), dict[str, Outcomes]()
-    Block(ledgers, job.needed_gpus, request.command("-R", "measure")).measure()
+    request, outcomes = job.request, dict[str, Outcomes]()
+    ledgers = [
+        Ledger(
+            History(sweep, work.generation),
+            keys=list(map(Key.of, work.blocks[job.block - 1])),
+            forced=set(map(Key.of, work.forced)),
+            facts=read_stamp(sweep.path("sweep")).provenance["facts"],
+            reason_to_skip=partial(reason_to_prune, sweep),
+        )
+        for sweep in job.study.sweeps
+        if (work := request.work_of(sweep)).blocks[job.block - 1]
+    ]
+    Block(ledgers, job.gpus, request.command("-R", "measure")).measure()
     for ledger in ledgers:
         sweep, own = ledger.sweep, outcomes.setdefault(ledger.sweep.place, {})
         for key, outcome in ledger.outcomes.items():
@@ -50,40 +70,46 @@ def measure(job: Job) -> None:
                 own[key.stem] = {"failure": failure}
             else:
                 own[key.stem] = {"record": str(outcome)}
-    write_text(job.outputs[0], json.dumps(outcomes))
+    write_text(job.study.folder / f"unfinished/block{job.block}.json", json.dumps(outcomes))
 
 
 def acceptance(job: Job) -> None:
     """Each trace is stored as it ends. A variant's failure is passed on to its own job, as a cell's is."""
-    variants = {each.sweep.kind.name: each for each in job.by_variant() if each.work.traces}
-    wanted = [(each.sweep.kind, depth) for each in variants.values() for depth in each.work.traces]
+    work = job.request.work_of
+    variants = {sweep.name: sweep for sweep in job.study.sweeps if work(sweep).traces}
+    wanted = [
+        (sweep.answering, depth)
+        for sweep in variants.values()
+        if sweep.answering
+        for depth in work(sweep).traces
+    ]
     left, failures, first = {(kind.name, depth) for kind, depth in wanted}, dict[str, str](), wanted[0][0]
     try:
-        with first.lease(job.needed_gpus) as lease:
+        with first.lease(job.gpus) as lease:
             for kind, depth, trace in first.traces(wanted, lease, job.study.logs):
                 left.remove((kind.name, depth))
                 if isinstance(trace, Refusal):
                     failures[kind.name] = str(trace)
                 else:
-                    _store(variants[kind.name], depth, trace)
+                    _store(variants[kind.name], depth, trace, work(variants[kind.name]).generation)
     except MemoryError as error:
         failures |= {name: f"there is no memory for it ({error}). Give `acceptance`" for name, _ in left}
     except Refusal as error:
         failures |= {name: str(error) for name, _ in left}
     outcomes = {
-        each.sweep.place: {
+        each.place: {
             "acceptance": {"failure": f"{name}: acceptance was not measured: {failures[name]}"}
             if name in failures
-            else {"record": str(trace_copy(each.sweep, each.sweep.trace_digest))}
+            else {"record": str(trace_copy(each, each.trace_digest))}
         }
         for name, each in variants.items()
     }
-    write_text(job.outputs[0], json.dumps(outcomes))
+    write_text(job.study.folder / "unfinished/acceptance.json", json.dumps(outcomes))
 
 
-def _store(job: Job, depth: int, trace: Trace) -> None:
+def _store(sweep: Sweep, depth: int, trace: Trace, generation: int) -> None:
     """A server's depths are added to one file."""
-    sweep, rows, earlier = job.sweep, trace.rows, dict[str, Any]()
+    rows, earlier = trace.rows, dict[str, Any]()
     if (stamp := find_stamp(sweep.path("acceptance"))) and not trace_copy(sweep, stamp.digest).exists():
         copy_file(sweep.path("acceptance"), trace_copy(sweep, stamp.digest))
     if depth and find_stamp(copy := trace_copy(sweep, sweep.trace_digest)):
@@ -95,7 +121,7 @@ def _store(job: Job, depth: int, trace: Trace) -> None:
         "settings": sweep.trace_settings,
         "setup": trace.setup or earlier.get("setup", {}),
         "conditions": trace.conditions.model_dump() if trace.conditions else earlier.get("conditions"),
-        "depths": list((dict(earlier.get("depths", [])) | {depth: job.work.generation}).items()),
+        "depths": list((dict(earlier.get("depths", [])) | {depth: generation}).items()),
         "reach": trace.reach,
         "id": secrets.token_hex(8),
     }

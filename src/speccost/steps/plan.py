@@ -1,107 +1,137 @@
-"""The step from a subject's cost tables to its plan, its one recommendation and its exports."""
+"""The stage from a subject's cost tables to its recommendation, its plan and its exports."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 import polars as pl
+from pydantic import TypeAdapter
 
-from speccost.core.files import write_text
+from speccost.core.errors import naming
+from speccost.core.files import read_text
+from speccost.decision import frames
+from speccost.decision.drafter import DrafterCosts
+from speccost.decision.option import Option
+from speccost.decision.pricing import options_of
+from speccost.decision.recommend import Recommendation, recommend
+from speccost.decision.traffic import Traffic
 from speccost.devices.cards import CARDS, Hardware
-from speccost.exports import readme, serve
-from speccost.exports.option import Option
-from speccost.planning.drafters import best_drafter
-from speccost.planning.planner import Planner, plan_frame
+from speccost.exports import export_all
+from speccost.exports.context import Exporting
+from speccost.measuring.study import Study
+from speccost.planning.measured import MeasuredModel
+from speccost.planning.planner import Planner
+from speccost.planning.predicted import Power, PredictedModel
 from speccost.planning.roofline import RooflineModel, roofline_frame
-from speccost.planning.variants import Measured, by_drafter
-from speccost.steps.job import Job
+from speccost.planning.surface import CostSurface
+from speccost.steps.build import Outputs
+from speccost.steps.request import Request
 from speccost.subjects.config import config_of
+from speccost.subjects.kind import Kind
+from speccost.subjects.prediction import PredictionKind
 from speccost.tables.categories import category_gains
+from speccost.tables.cost import without_drift
+from speccost.tables.replica import without_prefill_drift
+from speccost.tables.table import CostTable, labelled
 
 
-def measured(job: Job) -> list[Measured]:
-    """Each variant's cost table."""
-    return [
-        Measured(each.sweep.kind, each.load("cost_table"), each.stamp("cost_table").provenance)
-        for each in job.by_variant()
-    ]
+@cache
+def _stored_options() -> TypeAdapter[list[Option]]:
+    return TypeAdapter(list[Option])
 
 
-def plan_digest(job: Job) -> str:
-    return job.study.plan_digest([each.stamp("cost_table").digest for each in job.by_variant()])
+def recommendation_for(studies: Sequence[Study]) -> Recommendation:
+    """Decides among the options that each subject's own stage priced."""
+    stored = (json.loads(read_text(study.folder / "options.json")) for study in studies)
+    options = [option for each in stored for option in _stored_options().validate_python(each)]
+    return recommend(options, studies[0].settings.plan)
 
 
-def _best(job: Job, options: list[Option]) -> Option:
-    """With a load, the drafter and the policy that serve it best, where any does."""
-    best = options[best_drafter([option.standing for option in options])]
-    choice = job.stamp("capacity").provenance["choice"] if job.study.load else {"policy": None}
-    if choice["policy"] not in (None, "off"):
-        best = next(option for option in options if option.drafter.kind.drafter == choice["draft"])
-    if choice["policy"] not in (None, "plan"):
-        best.run_at(0 if choice["policy"] == "off" else int(choice["policy"].removeprefix("k=")))
-    return best
-
-
-def plan(job: Job) -> None:
-    digest, settings = plan_digest(job), job.study.settings.plan
-    options = [Option(drafter, settings) for drafter in by_drafter(measured(job))]
-    best = _best(job, options)
-    frames: dict[str, list[pl.DataFrame]] = {"plan": [], "schedule": [], "roofline": [], "categories": []}
-    remarks = []
-    for option in options:
-        drafter = option.drafter
-        frames["schedule"].append(
-            option.source.plan.join(
-                option.scheduled(drafter.table), "n", "left", maintain_order="left"
-            ).with_columns(
-                draft=pl.lit(drafter.kind.drafter, pl.String),
-                is_recommended=option is best and any(option.depths.values()),
-            )
+def drafters_of(study: Study) -> tuple[list[DrafterCosts], Traffic]:
+    """Reads a subject's cost tables. Its traffic is the same for every drafter, or they would not compare."""
+    tables = [(kind, CostTable.read(kind.folder / "cost_table.parquet")) for kind in study.kinds]
+    frame = without_drift(pl.concat(table.frame for _, table in tables))
+    replicas = without_prefill_drift([each for _, table in tables for each in table.provenance.replicas])
+    drafters = []
+    for draft, pairs in groupby(tables, lambda pair: pair[0].drafter):
+        (*_, kind), own = zip(*pairs, strict=True)
+        surface: CostSurface
+        if isinstance(kind, PredictionKind):
+            surface = predicted = PredictedModel.of(**kind.arguments)
+            predicted.power = Power(own[-1].frame, replicas[-1]) if kind.subject.power_from else None
+        else:
+            rows = frame.filter(pl.col("draft").eq_missing(draft))
+            surface = MeasuredModel(study.name, rows, [each for each in replicas if each.draft == draft])
+        server = replace(
+            kind.capabilities(own[-1].provenance.facts), graph_sizes=kind.subject.export.sglang_graph_sizes
         )
-        for variant, share in zip(drafter.variants, drafter.shares.values(), strict=True):
-            decisions = Planner(settings, variant.between).plan(variant.table)
-            remarks += [replace(remark, **variant.labels) for each in decisions for remark in each.remarks]
-            own = plan_frame(decisions).join(
-                option.scheduled(variant.table), "n", "left", maintain_order="left"
-            )
-            frames["plan"].append(variant.labelled(own).with_columns(share=share))
-            frames["roofline"].append(variant.labelled(roofline_frame(variant.table, *_rooflines(variant))))
-            frames["categories"].append(category_gains(variant.by_category, variant.table))
+        drafters.append(DrafterCosts(kind, own, surface, server))
+    with naming(study.name):
+        conditions = [each.provenance.conditions for each in drafters[0].tables]
+        return drafters, Traffic.of(study.load, conditions, drafters[0].is_predicted)
 
-    folder, first = job.output("README.md").parent, best.drafter.variants[0]
-    write_text(job.output("remarks.jsonl"), "".join(f"{remark.to_json()}\n" for remark in remarks))
-    for name, (text, _) in best.exported.items():
-        write_text(folder / name, text) if text else (folder / name).unlink(missing_ok=True)
-    write_text(job.output("README.md"), readme(best.source, best.exported))
-    if best.served:
-        (folder / serve.NAME).chmod(0o755)
-    provenance: dict[str, Any] = first.shared_provenance | {
-        "config": config_of(first.kind),
-        "plan": settings.model_dump(),
-        "best": options.index(best),
-        "drafters": [each.standing for each in options],
-        "depths": [best.source.fixed_depth, best.source.load_depth],
-        "is_schedule": bool(best.served and best.served.is_schedule),
-        "shares": list(best.drafter.shares.items()),
-        "served_summary": best.served and best.served.summary,
-        "exports": [str(folder / name) for name, each in best.exported.items() if each.text],
+
+def answer_files(recommendation: Recommendation) -> dict[str, Any]:
+    text = json.dumps(frames.record(recommendation), indent=1, ensure_ascii=False)
+    return {"recommendation.json": f"{text}\n", "options.parquet": frames.options_frame(recommendation)}
+
+
+def plan(study: Study, request: Request) -> Outputs:
+    planner, (drafters, traffic) = Planner(study.settings.plan), drafters_of(study)
+    options = [option for drafter in drafters for option in options_of(drafter, traffic, planner)]
+    found = recommend(options, planner.settings)
+    schedule, by_context, remarks, rooflines, categories = [], [], [], [], []
+    for drafter in drafters:
+        schedule += frames.plan_rows(
+            drafter, traffic.contexts, drafter.plan(traffic.contexts, planner), found
+        )
+        for table, share in zip(drafter.tables, traffic.shares.values(), strict=True):
+            decisions, context = drafter.plan({table.context: 1}, planner), table.context or None
+            rows = frames.plan_rows(drafter, {table.context: 1}, decisions, found)
+            by_context += [row | {"context": context, "share": share} for row in rows]
+            remarks += [
+                replace(each, context=context, draft=drafter.kind.drafter)
+                for own in decisions
+                for each in own.remarks
+            ]
+            rooflines.append(labelled(_roofline(drafter.kind, table), context, drafter.kind.drafter))
+            categories.append(category_gains(table.by_category, table.frame))
+    chosen = next(each for each in drafters if each.kind.drafter == found.plain.draft)
+    files = answer_files(found) | {
+        "plan.parquet": pl.DataFrame(by_context, frames.PLAN).drop("is_recommended"),
+        "schedule.parquet": pl.DataFrame(schedule, frames.PLAN).drop("context", "share"),
+        "categories.parquet": pl.concat(categories),
+        "roofline.parquet": pl.concat(rooflines),
+        "remarks.jsonl": "".join(f"{remark.to_json()}\n" for remark in remarks),
+        "options.json": json.dumps(_stored_options().dump_python(options)),
+        **{f"export/{name}": text for name, text in export_all(Exporting(found, chosen, traffic)).items()},
     }
-    for name in reversed(frames):  # the plan last, as it stands for them all
-        job.save(name, pl.concat(frames[name]), digest, provenance)
+    if study.load:
+        files["capacity.parquet"] = frames.capacity_frame(found, options)
+        files["latency.parquet"] = frames.latency_frame(options)
+    return Outputs(
+        files, chosen.tables[0].provenance.shared().model_dump() | {"config": config_of(chosen.kind)}
+    )
 
 
-def _rooflines(variant: Measured) -> tuple[RooflineModel | None, list[RooflineModel]]:
-    """Of the device that was measured, if its peaks are known, and of those that the user asked about."""
-    provenance, context = variant.provenance, variant.conditions.context
-    workloads, setup = provenance["facts"].get("workloads"), provenance["setup"]
-    if not (workloads and context):
-        return None, []
-    given, others = variant.kind.peaks
+capacity = plan  # the same stage for a subject with a load, which has two more files
+
+
+def _roofline(kind: Kind[Any], table: CostTable) -> pl.DataFrame:
+    """Returns the limits of the device that was measured, if its peaks are known, and of those in `predict`."""
+    workloads, setup = table.provenance.facts.get("workloads"), table.provenance.setup
+    if not (workloads and table.context):
+        return roofline_frame(table.frame, None, [])
     known = (
         Hardware.model_validate(name) for name, card in CARDS.items() if card.reported_as == setup["device"]
     )
-    own = given or next(known, None)
+    own = kind.subject.hardware or next(known, None)
     sizes = 4 if setup["dtype"] == "float32" else 2, 2 if "driver" in setup else 4
-    return (
-        RooflineModel.stored(own, workloads, context, *sizes) if own else None,
-        [RooflineModel.stored(hardware, workloads, context) for hardware in others],
+    return roofline_frame(
+        table.frame,
+        RooflineModel.stored(own, workloads, table.context, *sizes) if own else None,
+        [RooflineModel.stored(hardware, workloads, table.context) for hardware in kind.subject.predict],
     )

@@ -14,7 +14,7 @@ from speccost.core.files import copy_file
 
 
 def record(subject: str, output: Path, request: Path, block: Path | None = None) -> str | None:
-    """What went wrong."""
+    """Returns what went wrong, or None."""
     outcomes = json.loads((block or request).read_text())
     outcome = (outcomes[subject] if block else outcomes["work"][subject]["outcomes"]).get(output.stem)
     if outcome is None:  # it is current, or not in the grid

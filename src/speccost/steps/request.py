@@ -5,19 +5,21 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from speccost.core.files import write_text
-from speccost.core.record import Key
-from speccost.measuring.sweep import Sweep
+
+if TYPE_CHECKING:  # a job reads the request before it may import anything heavy
+    from speccost.core.record import Key
+    from speccost.measuring.sweep import Sweep
 
 REQUEST = Path(".snakemake/speccost/request.json")
 Outcomes = dict[str, dict[str, str]]  # by the file's name: {"record": path} or {"failure": message}
 
 
 @dataclass
-class Work:
-    """One sweep's. Cells go by their names."""
+class Pending:
+    """What one sweep has to do. Cells go by their names."""
 
     generation: int = 0
     blocks: list[list[str]] = field(default_factory=list)  # to measure, in each of its subject's jobs
@@ -37,15 +39,19 @@ class Request:
     supervisor: int | None = None  # the process that local jobs must not outlive
     on_cluster: bool = False
     only_imports: bool = False  # no subject is live, so no job waits for a measurement
-    work: dict[str, Work] = field(default_factory=dict)
+    complete: list[str] = field(default_factory=list)  # the subjects that this run can make a table of
+    work: dict[str, Pending] = field(default_factory=dict)
 
     def write(self) -> None:
         write_text(REQUEST, json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_text())
-        return cls(**fields | {"work": {name: Work(**work) for name, work in fields["work"].items()}})
+    def read(cls) -> Self:
+        fields = json.loads(REQUEST.read_text())
+        return cls(**fields | {"work": {name: Pending(**work) for name, work in fields["work"].items()}})
+
+    def work_of(self, sweep: "Sweep") -> Pending:
+        return self.work.get(sweep.place, Pending())
 
     def command(self, *words: str) -> str:
         # Targets go first: --config and --configfile would swallow them.
@@ -56,5 +62,5 @@ class Request:
         """The command that goes on from where this run ends."""
         return self.command(*self.targets)
 
-    def mend(self, sweep: Sweep, keys: Sequence[Key]) -> str:
+    def mend(self, sweep: "Sweep", keys: Sequence["Key"]) -> str:
         return self.command("-f", *sweep.paths(keys))

@@ -1,5 +1,6 @@
 """The whole configuration: the shared keys, and subjects of every kind."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -11,7 +12,7 @@ from speccost.config.settings import Settings, check_one_way_to_depths
 from speccost.core.errors import Refusal
 from speccost.subjects.engine.keys import EngineSubject
 from speccost.subjects.engine.kind import EngineKind
-from speccost.subjects.kind import Kind, LiveSubject
+from speccost.subjects.kind import CellKind, Kind, LiveSubject
 from speccost.subjects.prediction import PredictionKind, PredictionSubject
 from speccost.subjects.python import PythonKind, PythonSubject
 from speccost.subjects.records import RecordsKind, RecordsSubject
@@ -65,8 +66,8 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _subjects_fit(self) -> Self:
-        names = [subject.name.casefold() for subject in self.subjects]
-        if twice := [name for name in names if names.count(name) > 1]:
+        names = Counter(subject.name.casefold() for subject in self.subjects)
+        if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"two subjects are named {twice[0]!r}")
         grids = [(each, *each.grid(self)) for each in self.subjects if isinstance(each, LiveSubject)]
         cells = self.repeats * sum(
@@ -77,6 +78,11 @@ class Config(Settings):
         for subject, _, depths in grids:
             check_one_way_to_depths(subject.depths, subject.max_depth)
             subject.check_depths(depths)
+            given = getattr(subject, "acceptance", None)
+            if given and isinstance(given.rates, list) and len(given.rates) < max(depths):
+                raise ValueError(
+                    f"{subject.name}: acceptance needs a rate for each of {max(depths)} draft positions"
+                )
         measured = [
             each.name
             for each in self.subjects
@@ -93,7 +99,7 @@ class Config(Settings):
         return self
 
     def kinds(self) -> list[Kind[Any]]:
-        """One for each variant of each subject."""
+        """Returns one for each variant of each subject."""
         return [
             KINDS[each.kind](plain, self, variant)
             for each in self.subjects
@@ -102,7 +108,7 @@ class Config(Settings):
 
 
 def config_of(kind: Kind[Any]) -> dict[str, Any]:
-    """The configuration with this subject alone, with all its variants, as `parse_config` takes it."""
+    """Returns the configuration with this subject alone, with all its variants, as `parse_config` takes it."""
     options: dict[str, Any] = {"mode": "json", "exclude_defaults": True}
     shared = kind.settings.model_dump(exclude={"subjects"}, **options)
     return shared | {
@@ -111,8 +117,9 @@ def config_of(kind: Kind[Any]) -> dict[str, Any]:
 
 
 def as_measured(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The subject that a record was made of, with those of the given keys that no cost depends on."""
+    """Returns the subject that a record was made of, with those of the given keys that no cost depends on."""
     kind = KINDS[stored["kind"]]
+    assert issubclass(kind, CellKind)
     free = kind.free_keys if given.get("kind") == stored["kind"] else {"name", "export", "load"}
     # Records leave these out, and nothing that only reads records uses them.
     needed: dict[str, Any] = (

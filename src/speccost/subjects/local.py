@@ -96,10 +96,6 @@ class LocalKind(LiveKind[L]):
     def takes_any_device(self) -> bool:
         return self.subject.device == "auto"
 
-    @property
-    def threads(self) -> int | None:
-        return self.subject.threads
-
     def lease(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
         return lease_alone(gpus)
 

@@ -1,34 +1,32 @@
 """A model on a card that is priced from its config.json. Nothing is measured, so it has no cells."""
 
-import shlex
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from speccost.config.acceptance import Acceptance, GivenAcceptance
-from speccost.config.section import Contexts, Drafter, Text, Whole
-from speccost.core.conditions import Conditions
+from speccost.config.acceptance import Acceptance
+from speccost.config.section import MOST_WIDTH, Contexts, Drafter, Text, Whole
 from speccost.core.files import digest, fingerprint
-from speccost.core.record import Key
 from speccost.devices.cards import Hardware
-from speccost.devices.device import Lease
-from speccost.devices.leases import GpuNeed
 from speccost.models import checkpoint
 from speccost.models.drafter import USUAL
 from speccost.models.heads import drafter_kind
 from speccost.prediction.predictor import KvCache, Predictor, Quantization, Server
-from speccost.subjects.kind import Bench, Kind, LiveSubject, Start
+from speccost.subjects.capabilities import Capabilities
+from speccost.subjects.kind import Kind, LiveSubject
 from speccost.subjects.server.sglang import Sglang
 from speccost.subjects.server.vllm import Vllm
 from speccost.traffic.summary import LEAST_CONTEXT, context_of_load
 
-PACKAGE = Path(__file__).parents[1]
-PROGRAMS = {"vllm": ["vllm", "serve"], "sglang": ["python3", "-m", "sglang.launch_server", "--model-path"]}
-SOURCES = ("prediction/*.py", "prediction/*.json", "models/*.py", "devices/cards.py")
+# Each server's program, and its flags for the GPUs and for the largest batch.
+PROGRAMS = {
+    "vllm": (["vllm", "serve"], "--tensor-parallel-size", "--max-num-seqs"),
+    "sglang": (
+        ["python3", "-m", "sglang.launch_server", "--model-path"],
+        "--tp-size",
+        "--max-running-requests",
+    ),
+}
 
 
 class PredictionSubject(LiveSubject):
@@ -42,26 +40,28 @@ class PredictionSubject(LiveSubject):
     quantization: Quantization | None = None
     kv_cache: KvCache | None = None
     server: Server = "vllm"
+    max_num_seqs: Whole | None = Field(None, ge=1, le=MOST_WIDTH)
     power_from: Text | None = None
 
     def check_depths(self, depths: list[int]) -> None:
-        depth, given = max(depths), self.acceptance
-        if depth and not self.draft:
+        if max(depths) and not self.draft:
             raise ValueError(
                 f"{self.name} needs a draft for depths above 0: mtp, ngram, a head or a small model"
             )
-        if depth and not given:
+        if max(depths) and not self.acceptance:
             raise ValueError(
                 f"{self.name} needs `acceptance`, which cannot be predicted. Give your server's, as in "
                 "{mean_length: 2.7, depth: 3}"
             )
-        if given and isinstance(given.rates, list) and len(given.rates) < depth:
-            raise ValueError(f"{self.name}: acceptance needs a rate for each of {depth} draft positions")
+
+
+def _real_name(name: str, placeholder: str) -> str:
+    """Returns the placeholder for a shipped shape or a kind of head, which has no weights to serve."""
+    found = checkpoint.local(name)
+    return placeholder if (found.folder == checkpoint.SHAPES if found else name.lower() in USUAL) else name
 
 
 class PredictionKind(Kind[PredictionSubject]):
-    is_predicted = True
-
     @property
     def widths(self) -> list[int]:
         return self.subject.grid(self.settings)[0]
@@ -70,37 +70,23 @@ class PredictionKind(Kind[PredictionSubject]):
     def depths(self) -> list[int]:
         return self.subject.grid(self.settings)[1]
 
-    def keys(self) -> list[Key]:
-        return []
-
     @property
     def context(self) -> int:
-        load = self.load
         if isinstance(self.subject.context, int):
             return self.subject.context
-        return (
-            context_of_load(load.input_tokens, load.output_tokens)
-            if load and load.input_tokens
-            else LEAST_CONTEXT
-        )
+        if (load := self.load) and load.input_tokens:
+            return context_of_load(load.input_tokens, load.output_tokens)
+        return LEAST_CONTEXT
 
     @property
     def drafter(self) -> str | None:
         return self.subject.draft
 
     @property
-    def power_from(self) -> str | None:
-        return self.subject.power_from
-
-    @cached_property
-    def predictor(self) -> Predictor:
-        keys = self.subject.model_dump(
-            include={"draft", "tensor_parallel", "quantization", "kv_cache", "server"}
-        )
-        subject = self.subject
-        return Predictor.of(
-            subject.hardware, subject.target, context=self.context, acceptance=subject.acceptance, **keys
-        )
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `Predictor.of`."""
+        others = {*LiveSubject.model_fields, "kind", "power_from"}
+        return {key: value for key, value in self.subject if key not in others} | {"context": self.context}
 
     def inputs(self) -> dict[str, str | None]:
         """A hub model's cached revision is kept, so its name stands for it."""
@@ -108,90 +94,55 @@ class PredictionKind(Kind[PredictionSubject]):
         files = [
             file for model in models for file in (model.config_file, model.folder / "hf_quant_config.json")
         ]
-        files += sorted(file for pattern in SOURCES for file in PACKAGE.glob(pattern))
-        return {"prediction": digest([self.context, self.widths, self.depths, *map(fingerprint, files)])}
-
-    def gpus(self) -> None:
-        return None
+        return {"models": digest(list(map(fingerprint, files)))}
 
     def check_inputs(self, depth: int) -> None:
-        _ = self.predictor
-
-    def check(self, depth: int, here: bool) -> dict[str, Any]:
-        return {}
-
-    def lease(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
-        raise NotImplementedError
-
-    def open(self, start: Start, lease: Lease, logs: Path) -> AbstractContextManager[Bench]:
-        raise NotImplementedError
+        Predictor.of(**self.arguments)
 
     @property
-    def acceptance_source(self) -> str:
-        return "given"
+    def _flavor(self) -> str:
+        """TensorRT-LLM cannot be measured, so vLLM takes its place in a command."""
+        return "sglang" if self.subject.server == "sglang" else "vllm"
 
     @property
-    def given_acceptance(self) -> GivenAcceptance | None:
-        return self.subject.acceptance
-
-    def conditions(self, made_under: Mapping[str, Any]) -> Conditions:
-        return Conditions(context=self.context)
-
-    @property
-    def fitting_exports(self) -> list[str]:
-        return [{"vllm": "vllm.json", "sglang": "sglang.json", "trtllm": "trtllm.yaml"}[self.subject.server]]
-
-    def _real_name(self, name: str, placeholder: str) -> str:
-        """A shipped shape or a kind of head has no weights to serve."""
-        found = checkpoint.local(name)
-        return (
-            placeholder if (found.folder == checkpoint.SHAPES if found else name.lower() in USUAL) else name
-        )
-
-    @property
-    def served_model(self) -> list[str]:
-        subject, words = self.subject, [self._real_name(self.subject.target, "YOUR_MODEL")]
+    def _command(self) -> list[str]:
+        subject, (program, gpus_flag, batch_flag) = self.subject, PROGRAMS[self._flavor]
+        model, wanted = _real_name(subject.target, "YOUR_MODEL"), subject.quantization
+        own = checkpoint.fetch_config(subject.target).description.quantization if wanted else None
         # A server quantizes to FP8 as it loads. Any other format takes a checkpoint of its own.
-        own = (
-            checkpoint.fetch_config(subject.target).description.quantization if subject.quantization else None
+        if wanted and wanted != own and (wanted, own) != ("fp8", "none"):
+            model = f"YOUR_{'16_BIT' if wanted == 'none' else wanted.upper()}_CHECKPOINT"
+        flags = {
+            gpus_flag: subject.tensor_parallel > 1 and subject.tensor_parallel,
+            "--quantization": wanted == "fp8" and wanted,
+            "--kv-cache-dtype": subject.kv_cache == "fp8" and "fp8_e4m3",
+            batch_flag: subject.max_num_seqs,
+        }
+        return [*program, model, *(str(word) for pair in flags.items() if pair[1] for word in pair)]
+
+    def capabilities(self, facts: dict[str, Any]) -> Capabilities:
+        draft, server = self.subject.draft, self.subject.server
+        if server == "trtllm":
+            return Capabilities(server)
+        flavor = Sglang() if server == "sglang" else Vllm()
+        keys, vllm_keys = (
+            each.keys_of(drafter_kind(draft), _real_name(draft, "YOUR_DRAFTER")) if draft else {}
+            for each in (flavor, Vllm())
         )
-        if subject.quantization not in (None, own) and (subject.quantization, own) != ("fp8", "none"):
-            words = [
-                f"YOUR_{'16_BIT' if subject.quantization == 'none' else subject.quantization.upper()}_CHECKPOINT"
-            ]
-        size = "--tp-size" if subject.server == "sglang" else "--tensor-parallel-size"
-        words += [size, str(subject.tensor_parallel)] if subject.tensor_parallel > 1 else []
-        words += ["--quantization", "fp8"] if subject.quantization == "fp8" else []
-        if subject.kv_cache == "fp8":
-            words += ["--kv-cache-dtype", "fp8_e4m3"]
-        return words
+        return Capabilities(server, flavor, self._command, flavor.drafter_keys(keys), vllm_keys)
 
-    def vllm_drafter(self, facts: dict[str, Any]) -> dict[str, Any]:
-        draft = self.subject.draft
-        return Vllm().keys_of(drafter_kind(draft), self._real_name(draft, "YOUR_DRAFTER")) if draft else {}
-
-    def depth_flags(self, depth: int) -> str:
-        if self.subject.server != "sglang":
-            return f"max_draft_len: {depth}"
-        draft, flavor = str(self.subject.draft), Sglang()
-        keys = flavor.drafter_keys(
-            flavor.keys_of(drafter_kind(draft), self._real_name(draft, "YOUR_DRAFTER"))
-        )
-        return shlex.join([*PROGRAMS["sglang"], *self.served_model, *flavor.flags(depth, keys)])
-
-    def measuring_config(self) -> dict[str, Any]:
-        """TensorRT-LLM cannot be measured, so vLLM takes its place."""
-        whole = self.variant.whole if self.variant else self.subject
-        subject, flavor = self.subject, "sglang" if self.subject.server == "sglang" else "vllm"
+    def measuring_config(self, widths: list[int], contexts: list[int]) -> dict[str, Any]:
+        """Returns the config that measures the same deployment on a real server."""
+        subject = self.subject
         measured = {
             "name": f"{subject.name}-measured",
             "kind": "server",
-            "flavor": flavor,
-            "launch": [*PROGRAMS[flavor], *self.served_model],
-            "draft": subject.draft and self._real_name(subject.draft, "YOUR_DRAFTER"),
+            "flavor": self._flavor,
+            "launch": self._command,
+            "draft": subject.draft and _real_name(subject.draft, "YOUR_DRAFTER"),
             "gpus": subject.tensor_parallel,
-            "context": getattr(whole, "context", None) or self.context,
-            "widths": self.widths,
+            "context": contexts if len(contexts) > 1 else contexts[0],
+            "widths": widths,
             "depths": self.depths,
             "load": self.load and self.load.model_dump(exclude_none=True),
         }

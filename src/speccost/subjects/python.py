@@ -41,8 +41,6 @@ def _background() -> set[object]:
 
 
 class PythonKind(LocalKind[PythonSubject]):
-    unknown_conditions = "those of your step function"
-
     @property
     def _file(self) -> Path:
         return Path(self.subject.factory.rpartition(":")[0]).expanduser()

@@ -19,8 +19,7 @@ from speccost.core.files import digest, read_json
 from speccost.core.record import Key, Result, Samples, Visit
 from speccost.devices.device import Lease
 from speccost.devices.leases import GpuNeed
-from speccost.subjects.kind import Bench, Kind, Start
-from speccost.subjects.server.metrale import Metrale
+from speccost.subjects.kind import Bench, CellKind, Start
 
 MOST_FILES = 2000
 
@@ -31,7 +30,7 @@ class RecordsSubject(BaseSubject):
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedRun:
     path: Path
     identity: str
     content: str
@@ -47,7 +46,7 @@ def _at(value: Any, *keys: str) -> Any:
     return value
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RecordedRun:
     record = read_json(path)
     if record.get("benchmark_id") != "spec-cost" or record.get("schema", 1) != 1:
         raise Refusal(f"{path} is not a Metrale spec-cost record of schema 1")
@@ -102,15 +101,17 @@ def read_run(path: Path) -> Run:
     }
     content, results = digest(record), {width: result(f"n{width}") for width in sorted(widths)}
     identity = str(record.get("run_id") or content)
-    return Run(path, identity, content, number("recorded_at", record) or 0, int(depth), setup, results)
+    return RecordedRun(
+        path, identity, content, number("recorded_at", record) or 0, int(depth), setup, results
+    )
 
 
-class RecordsKind(Kind[RecordsSubject]):
-    free_keys = Kind.free_keys | {"files"}
+class RecordsKind(CellKind[RecordsSubject]):
+    free_keys = CellKind.free_keys | {"files"}
 
     @cached_property
-    def runs(self) -> dict[tuple[int, int], Run]:
-        """By depth and repeat. Repeats are numbered from the oldest."""
+    def runs(self) -> dict[tuple[int, int], RecordedRun]:
+        """The runs by depth and repeat. Repeats are numbered from the oldest."""
         paths, faults = list[Path](), list[str]()
         for pattern in (str(Path(given).expanduser()) for given in self.subject.files):
             found = [pattern] if Path(pattern).is_file() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
@@ -118,7 +119,7 @@ class RecordsKind(Kind[RecordsSubject]):
             faults += [] if found else [f"no file matches {pattern} from {Path.cwd()}"]
         if len(paths) > MOST_FILES:
             raise Refusal(f"{self.subject.name}: {len(paths)} files match; the limit is {MOST_FILES}")
-        unique: dict[str, Run] = {}
+        unique: dict[str, RecordedRun] = {}
         for path in paths:
             try:
                 run = read_run(path)
@@ -153,22 +154,9 @@ class RecordsKind(Kind[RecordsSubject]):
     def inputs(self) -> dict[str, str | None]:
         return {"records": digest([run.content for run in self.runs.values()])}
 
-    def gpus(self) -> None:
-        return None
-
-    def check(self, depth: int, here: bool) -> dict[str, Any]:
-        return {}
-
     @property
     def acceptance_source(self) -> str:
         return "recorded"
-
-    @property
-    def fitting_exports(self) -> list[str]:
-        return ["metrale.toml"] if self.subject.export.metrale else []
-
-    def depth_flags(self, depth: int) -> str:
-        return " ".join(Metrale().flags(depth, {}))
 
     def advice_on_faults(self, keys: Sequence[Key]) -> str:
         depths = ", ".join(f"k={depth}" for depth in sorted({key.k for key in keys}))

@@ -1,17 +1,24 @@
 """What the subjects that answer prompts have in common: their traffic, sampling, context and drafter."""
 
 import json
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
+
+import pyarrow as pa
 
 from speccost.config.sampling import Sampling
-from speccost.core.conditions import Conditions
 from speccost.core.errors import Refusal
 from speccost.core.files import digest, fingerprint
+from speccost.core.provenance import Conditions
+from speccost.devices.device import Lease
+from speccost.devices.leases import GpuNeed
 from speccost.subjects.kind import LiveKind, LiveSubject
+from speccost.subjects.trials import Confirmed, Confirming
 from speccost.traffic import summary
 from speccost.traffic.fit import Fitted, Fitter
 from speccost.traffic.prompts import Prompt, Traffic, prompt_file, read_traffic, split_prompts
@@ -22,7 +29,7 @@ TRAFFIC_KEYS = frozenset({"prompts", "sampling", "acceptance_tokens"})
 
 
 class _Keys(Protocol):
-    """Of a variant, in which neither draft nor context is a list."""
+    """The keys of a variant, in which neither draft nor context is a list."""
 
     draft: str | dict[str, Any] | None
     context: int | None
@@ -31,12 +38,42 @@ class _Keys(Protocol):
     acceptance_tokens: int
 
 
+class Trace(NamedTuple):
+    """The rows from which acceptance is worked out, and what they were measured on."""
+
+    setup: dict[str, Any]
+    rows: pa.Table
+    conditions: Conditions | None = None  # None where the subject does not run at this depth
+    reach: int | None = None  # the deepest draft that it serves, where that is limited
+
+
 class TrafficKind(LiveKind[L]):
+    """A subject that answers prompts, so that acceptance can be measured and a plan can be tried."""
+
+    @property
+    @abstractmethod
+    def trace_settings(self) -> dict[str, Any] | None:
+        """All that acceptance depends on beyond the cells' settings, or None if it is not measured."""
+
+    @property
+    def trace_depths(self) -> list[int]:
+        """The depths at which to measure acceptance now. 0 stands for a trace that serves every depth."""
+        return [0]
+
+    @classmethod
+    @abstractmethod
+    def traces(
+        cls, wanted: Sequence[tuple[Self, int]], lease: Lease, logs: Path
+    ) -> Iterator[tuple[Self, int, Trace | Refusal]]:
+        """Measures the acceptance of a subject's variants, each at a depth, and shares what can be shared."""
+
+    @abstractmethod
+    def confirm(self, asked: Confirming, gpus: GpuNeed | None, logs: Path) -> Confirmed:
+        """Tries k=0 and the depth that is served at each width, and on a server the load."""
+
     @property
     def _keys(self) -> _Keys:
-        subject: Any = self.subject
-        keys: _Keys = subject
-        return keys
+        return cast(_Keys, self.subject)
 
     @property
     def draft(self) -> str | dict[str, Any] | None:
@@ -51,7 +88,7 @@ class TrafficKind(LiveKind[L]):
         return read_traffic(self._keys.prompts, self.settings.seed)
 
     def prompts(self, held_back: bool = False) -> list[Prompt]:
-        """Those of the sweep, or those for confirming its plan, each with the sampling that applies to it."""
+        """Returns the sweep's prompts or those kept back, each with the sampling that applies to it."""
         own, sampling = split_prompts(self.traffic.prompts)[held_back], self._keys.sampling
         return [replace(each, sampling=sampling) for each in own] if sampling else own
 
@@ -61,12 +98,17 @@ class TrafficKind(LiveKind[L]):
 
     @property
     def text_mark(self) -> str | None:
+        """Names today's prompts, in a visit whose cost depends on the text. None if the file is not here."""
         return self.prompts_content and digest([self.prompts_content, str(self._keys.sampling)])
 
     @property
     def given_context(self) -> int | None:
-        """By the user, or by the load's lengths. Without one, the prompts count as they are."""
-        return self.context if self._keys.context or (self.load and self.load.input_tokens) else None
+        """The context that the user or the load sets. Without one, the prompts count as they are."""
+        return self.context if self._is_fitted else None
+
+    @property
+    def _is_fitted(self) -> bool:
+        return bool(self._keys.context or (self.load and self.load.input_tokens))
 
     @property
     def context(self) -> int:
@@ -81,7 +123,7 @@ class TrafficKind(LiveKind[L]):
         return self._keys.sampling or summary.usual_sampling(self.traffic.prompts)
 
     def inputs(self) -> dict[str, str | None]:
-        """All that a step's cost takes from the prompts. The temperature's value does not change it."""
+        """Returns all that a step's cost takes from the prompts. The temperature's value does not change it."""
         found: dict[str, str | None] = dict.fromkeys(
             ["sampling"] if self._keys.context else ["sampling", "context"]
         )
@@ -102,10 +144,11 @@ class TrafficKind(LiveKind[L]):
             "sampling": keys.sampling and keys.sampling.model_dump(),
             "acceptance_tokens": keys.acceptance_tokens,
             "seed": self.settings.seed,
-            "is_fitted": bool(self._keys.context or (self.load and self.load.input_tokens)),
+            "is_fitted": self._is_fitted,
         }
 
     def conditions(self, made_under: Mapping[str, Any]) -> Conditions:
+        """Returns the conditions of cells with these settings, for when no trace says more."""
         inputs, keys = made_under["inputs"], self._keys
         found = Conditions(context=made_under["subject"]["context"] or int(inputs["context"]))
         if "sampling" not in inputs:  # format 1
@@ -147,7 +190,7 @@ class TrafficKind(LiveKind[L]):
         )
 
     def mixed(self, fitter: Fitter, shares: Mapping[int, float], count: int) -> list[Fitted]:
-        """About `count` prompts, of each context its share, evenly spread."""
+        """Returns about `count` prompts, of each context its share, evenly spread."""
         if not self.given_context:
             return fitter.usable[:count]
         parts = [fitter.at(context)[: round(share * count)] for context, share in shares.items() if share]

@@ -2,13 +2,28 @@
 
 import re
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from speccost.config.settings import BaseSubject
 from speccost.core.files import digest
-from speccost.subjects.kind import Variant
 
 NAMING_KEYS = ("method", "algorithm", "type", "model", "draft_model_path", "draft-model-path")
+
+
+class Variant(NamedTuple):
+    """Where a plain subject stands in one that has a list of drafters or contexts."""
+
+    whole: BaseSubject
+    drafter: str  # a short name that can be a folder's
+    context: int | None
+    is_mixed: bool  # with other contexts, in one schedule
+
+    @property
+    def folder(self) -> str:
+        return f"{self.drafter}-{self.context}" if self.context else self.drafter
+
+    def __str__(self) -> str:
+        return f"{self.drafter}, context {self.context}" if self.context else self.drafter
 
 
 def _label(draft: str | dict[str, Any] | None) -> str:
@@ -20,7 +35,7 @@ def _label(draft: str | dict[str, Any] | None) -> str:
 
 
 def variants_of(subject: BaseSubject) -> list[tuple[Any, Variant | None]]:
-    """Each plain subject with its place. One that has no list is its own only variant, and needs no place."""
+    """Returns each plain subject with its place. One that has no list is its own only variant, and needs no place."""
     given = [getattr(subject, key, None) for key in ("draft", "context")]
     if not any(isinstance(each, list) for each in given):
         return [(subject, None)]

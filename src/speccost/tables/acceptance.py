@@ -33,7 +33,7 @@ def _rate(tokens: Sequence[float], steps: Sequence[float]) -> tuple[float | None
 
 
 def from_counts(counts: Mapping[int, Pairs]) -> Acceptance:
-    """From each depth's tokens and steps by prompt. Prompts are resampled for all depths at once."""
+    """Works from each depth's tokens and steps by prompt. Prompts are resampled for all depths at once."""
     rows = [(depth, *_rate(*pairs)) for depth, pairs in counts.items()]
     margins = {(j, k): paired_margin(counts[j], counts[k]) for j, k in combinations(sorted(counts), 2)}
     between = {depths: margin for depths, margin in margins.items() if margin is not None}
@@ -41,7 +41,7 @@ def from_counts(counts: Mapping[int, Pairs]) -> Acceptance:
 
 
 def _scatter(counted: pl.DataFrame) -> float:
-    """The deviation between requests of their steps per token, as a share of it, beyond the luck of the drafts.
+    """Returns the deviation between requests of their steps per token, as a share of it, beyond the luck of the drafts.
 
     A batch's mean hides part of it, but none of what lies between categories.
     """
@@ -63,7 +63,7 @@ def _scatter(counted: pl.DataFrame) -> float:
 
 
 def from_batches(counted: pl.DataFrame) -> Acceptance:
-    """A row for each depth and batch of prompts of one category. A batch is the same at every depth that has it.
+    """Takes a row for each depth and batch of prompts of one category. A batch is the same at every depth that has it.
 
     Rare categories get more than their share of the prompts, so each is weighted back to its share.
     """
@@ -116,6 +116,15 @@ def from_trace(trace: pl.DataFrame, max_depth: int) -> Acceptance:
     ]
     names = ["k", "batch", "category", "share", "prompts", "tokens", "steps"]
     return from_batches(pl.DataFrame(rows, names, schema_overrides={"category": pl.String}, orient="row"))
+
+
+def mean_answer_tokens(trace: pl.DataFrame) -> float:
+    """Returns the mean length of the traffic's answers. Each category counts by its share, not by its prompts."""
+    if "position" in trace.columns:
+        answers = trace.group_by("category", "share").agg(mean=pl.len() / c("prompt").n_unique())
+    else:  # a server's counts leave out each answer's first token
+        answers = trace.group_by("category", "share").agg(mean=c("tokens").sum() / c("prompts").sum() + 1)
+    return float(answers.select((c("mean") * c("share")).sum() / c("share").sum()).item())
 
 
 def from_rates(rates: float | list[float] | None, max_depth: int) -> Acceptance:

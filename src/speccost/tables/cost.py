@@ -11,6 +11,7 @@ import math
 
 import polars as pl
 
+from speccost.core.estimate import with_ends
 from speccost.tables.acceptance import Acceptance
 from speccost.tables.records import over_repeats
 from speccost.tables.visits import FIGURES, RATIOS, between_visits
@@ -24,10 +25,11 @@ COLUMNS = (
     *("wall_ms_low", "wall_ms_high", "step_j", "step_j_low", "step_j_high"),
     *("tokens_per_step_low", "tokens_per_step_high", "p95_ms", "peak_memory_mib"),
     *("context_tokens", "repeats", "draft_j_source", "acceptance_source", "reason", "visits", "ms_per_token"),
-    *(name + end for name in (*GAINS, *RATIOS, *ZERO_TIER.values()) for end in ("", "_low", "_high")),
-    *("request_scatter", "experts_touched"),
+    *with_ends(*GAINS, *RATIOS, *ZERO_TIER.values()),
+    *("request_scatter", "experts_touched", "context", "draft"),
 )
-TEXTS, COUNTS = ("status", "draft_j_source", "acceptance_source", "reason"), ("n", "k", "repeats", "visits")
+TEXTS = ("status", "draft_j_source", "acceptance_source", "reason", "draft")
+COUNTS = ("n", "k", "repeats", "visits", "context")
 SCHEMA = pl.Schema(
     {
         name: pl.String() if name in TEXTS else pl.Int64() if name in COUNTS else pl.Float64()
@@ -45,7 +47,7 @@ def _at_k0(figure: pl.Expr) -> pl.Expr:
 
 
 def _hypot(*parts: pl.Expr) -> pl.Expr:
-    """Of those that are known. Null if none is."""
+    """Adds in quadrature the parts that are known, and is null if none is."""
     return pl.when(pl.any_horizontal(part.is_not_null() for part in parts)).then(
         pl.sum_horizontal(part**2 for part in parts).sqrt()
     )
@@ -87,7 +89,7 @@ def _over_repeats(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_intervals(table: pl.DataFrame) -> pl.DataFrame:
-    """From the spread between visits, or else from the margin."""
+    """Adds the intervals, from the spread between visits, or else from the margin."""
     for name in FIGURES:
         margin, least = c(f"{name}_margin"), int(name == "tokens_per_step")
         low, high = _ends(name, c(f"{name}_spread"))
@@ -164,19 +166,21 @@ def cost_table(
             pl.when(c("status") == "infeasible").then(math.inf).otherwise(name).alias(name)
             for name in infinite
         )
+        .with_columns(context=pl.lit(None, pl.Int64), draft=pl.lit(None, pl.String))
         .select(COLUMNS)
         .sort("n", "k")
     )
 
 
 def without_drift(table: pl.DataFrame) -> pl.DataFrame:
-    """Each depth's costs as its ratio times the k=0 row's, for whatever compares depths by their costs."""
-    if "visits" not in table.columns:  # format 1
-        return table
+    """Returns each depth's costs as its ratio times k=0, so that depths can be compared by their costs.
+
+    All the drafters in the table share one k=0, the mean of theirs, so drift between them decides nothing.
+    """
     parts = {"cost_ratio": ("verify_ms", "draft_ms", "p95_ms"), "energy_ratio": ("verify_j", "draft_j")}
     scaled = []
     for ratio, (own, _) in RATIOS.items():
-        scale = c(ratio) * _at_k0(c(own)) / c(own)
+        scale = c(ratio) * c(own).filter(PLAIN & c(own).is_finite()).mean().over("context", "n") / c(own)
         applies = c("visits").is_not_null() & scale.is_finite()
         scaled += [
             pl.when(applies).then((c(name) * scale).round_sig_figs(12)).otherwise(name).alias(name)

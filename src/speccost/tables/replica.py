@@ -1,13 +1,13 @@
 """A replica's prefill, idle power and limits, from the visits that measured them."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean, median
 
 import polars as pl
 
+from speccost.core.estimate import Estimate, columns
+from speccost.core.provenance import PrefillCost, Replica
 from speccost.core.record import Cell, Prefill
-from speccost.core.replica import PrefillCost, Replica
 from speccost.timing.scatter import Sample, Scatter
 
 FIGURES = ("ms", "ms_low", "ms_high", "stall_ms", "joules")
@@ -58,19 +58,33 @@ def replica_of(cells: Sequence[Cell], instrument: str | None) -> Replica:
         gpus=least("gpus", cells),
         idle_w=median(idle) if idle and instrument else None,
         max_width=least("max_width", cells),
+        max_tokens=least("max_tokens", cells),
         cache_tokens=least("cache_tokens", plain),
         drafting_cache_tokens=least("cache_tokens", drafting),
         prefill=_prefill(cells, instrument),
     )
 
 
+def without_prefill_drift(replicas: Sequence[Replica]) -> list[Replica]:
+    """Scales each drafter's prefills so that those without a drafter agree, as they are the same work."""
+
+    def plain_ms(replica: Replica) -> float:
+        return sum(each.ms for each in replica.prefill if not each.is_drafting)
+
+    scaled = [each.model_copy(deep=True) for each in replicas]
+    for replica in filter(plain_ms, scaled):
+        alike = (plain_ms(each) for each in replicas if each.context == replica.context and plain_ms(each))
+        scale = fmean(alike) / plain_ms(replica)
+        for cost in replica.prefill:
+            cost.ms, cost.stall_ms = cost.ms * scale, cost.stall_ms and cost.stall_ms * scale
+            cost.joules = cost.joules and cost.joules * scale
+    return scaled
+
+
 def prefill_frame(replicas: Sequence[Replica]) -> pl.DataFrame:
-    rows = []
-    for replica in replicas:
-        for each in replica.prefill:
-            ends = {
-                name: None if each.spread is None else each.ms * math.exp(sign * each.spread)
-                for sign, name in ((-1, "ms_low"), (1, "ms_high"))
-            }
-            rows.append(each.model_dump() | ends | {"context": replica.context, "draft": replica.draft})
-    return pl.DataFrame(rows, SCHEMA)
+    rows = [
+        dict(replica) | dict(each) | columns(ms=Estimate.around(each.ms, each.spread))
+        for replica in replicas
+        for each in replica.prefill
+    ]
+    return pl.DataFrame([[row[name] for name in SCHEMA] for row in rows], SCHEMA, orient="row")

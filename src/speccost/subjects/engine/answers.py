@@ -13,7 +13,7 @@ from speccost.engine.decode import Decoder
 from speccost.engine.ops import Draw
 from speccost.engine.session import Session
 from speccost.engine.trace import accepted_runs, write
-from speccost.subjects.kind import Trial
+from speccost.subjects.trials import Trial
 from speccost.traffic.fit import Fitted
 from speccost.traffic.loops import loop_start
 
@@ -41,7 +41,7 @@ def draw_of(sampling: Sampling | None, seed: int, index: int) -> Draw:
     return Draw(sampling.temperature, sampling.top_p or 1, top_k, (seed * 1_000_003 + index) % 2**31)
 
 
-class Request(NamedTuple):
+class EncodedPrompt(NamedTuple):
     fitted: Fitted
     tokens: list[int]
     draw: Draw
@@ -51,8 +51,8 @@ class Request(NamedTuple):
         return len(self.tokens) + self.fitted.budget
 
 
-def batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    """Of like lengths, and narrower where they are long, since those take more cache."""
+def batches(requests: Sequence[EncodedPrompt]) -> Iterator[list[EncodedPrompt]]:
+    """Yields batches of like lengths, narrower where they are long, since those take more cache."""
     left = sorted(requests, key=lambda each: -each.size)
     while left:
         width = max(min(WIDEST_BATCH, BATCH_TOKENS // left[0].size), 1)
@@ -66,24 +66,24 @@ class Answerer:
     ends: set[int]
     progress: Callable[[], None]
 
-    def _decoder(self, batch: Sequence[Request], depth: int, opening: Opening | None = None) -> Decoder:
+    def _decoder(self, batch: Sequence[EncodedPrompt], depth: int, opening: Opening | None = None) -> Decoder:
         growth, draws = max(each.fitted.budget for each in batch) * (depth + 1), [each.draw for each in batch]
         prompts = [each.tokens for each in batch]
         return Decoder(*self.session, prompts, depth, growth, (opening, None), draws, progress=self.progress)
 
-    def texts(self, batch: Sequence[Request], opening: Opening) -> list[list[int]]:
+    def texts(self, batch: Sequence[EncodedPrompt], opening: Opening) -> list[list[int]]:
         budgets = [each.fitted.budget for each in batch]
         return write(self._decoder(batch, 0, opening), budgets, self.ends, self.progress)
 
     def runs(
-        self, batch: Sequence[Request], texts: list[list[int]], depth: int, opening: Opening
+        self, batch: Sequence[EncodedPrompt], texts: list[list[int]], depth: int, opening: Opening
     ) -> list[list[int]]:
         return accepted_runs(
             self.session, [each.tokens for each in batch], texts, depth, opening, self.progress
         )
 
-    def trials(self, batch: Sequence[Request], depth: int) -> list[Trial]:
-        """Each sequence's time to the end of its text. Finished ones decode on, to keep the width."""
+    def trials(self, batch: Sequence[EncodedPrompt], depth: int) -> list[Trial]:
+        """Returns each sequence's time to the end of its text. Finished ones decode on, to keep the width."""
         decoder = self._decoder(batch, depth)
         began, lengths, progress = time.perf_counter(), decoder.batch.host_lengths, []
         starts = lengths.copy()
@@ -100,11 +100,15 @@ class Answerer:
 
 
 def trace_table(
-    answers: Sequence[tuple[Request, list[int], list[int]]],
+    answers: Sequence[tuple[EncodedPrompt, list[int], list[int]]],
     shares: dict[str | None, float],
     reach: int | None,
+    keep_text: bool,
 ) -> pa.Table:
-    """From each request, its text, and the accepted runs, which hold to the depth `reach` or to any."""
+    """Returns a row for each token of each answer. The runs hold to the depth `reach`, or to any.
+
+    The tokens' ids decode to the answers, which quote the prompts, so they are null without `keep_text`.
+    """
     rows = []
     for index, (request, text, runs) in enumerate(
         sorted(answers, key=lambda each: each[0].fitted.prompt.row)
@@ -112,6 +116,7 @@ def trace_table(
         prompt, start = request.fitted.prompt, loop_start(text)
         own = index, prompt.row, prompt.category, shares[prompt.category]
         rows += [
-            (*own, at, token, runs[at] > 0, at >= start, runs[at], reach) for at, token in enumerate(text)
+            (*own, at, token if keep_text else None, runs[at] > 0, at >= start, runs[at], reach)
+            for at, token in enumerate(text)
         ]
     return pa.table(list(map(list, zip(*rows, strict=True))), schema=TRACE)

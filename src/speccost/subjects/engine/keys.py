@@ -44,5 +44,3 @@ class EngineSubject(LocalSubject):
             raise ValueError(
                 f"{self.name}: a given acceptance is one drafter's. Make each a subject of its own"
             )
-        if self.acceptance and isinstance(rates := self.acceptance.rates, list) and len(rates) < depth:
-            raise ValueError(f"{self.name}: acceptance needs a rate for each of {depth} draft positions")

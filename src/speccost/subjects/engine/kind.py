@@ -9,11 +9,9 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Self
 
-from speccost.config.acceptance import GivenAcceptance
 from speccost.core.errors import Refusal
 from speccost.core.files import digest
 from speccost.core.record import Samples, Telemetry, Visit
-from speccost.devices.cards import Hardware
 from speccost.devices.cpu import require_memory
 from speccost.devices.device import Device, Lease
 from speccost.devices.discovery import require_cupy
@@ -29,16 +27,18 @@ from speccost.engine.session import BYTES, Session, libraries, make_ops, pick_dt
 from speccost.engine.weights import check_tensors
 from speccost.models import checkpoint, eagle
 from speccost.models.checkpoint import Checkpoint
+from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.engine import sequences
-from speccost.subjects.engine.answers import Answerer, Request, batches, draw_of, trace_table
+from speccost.subjects.engine.answers import Answerer, EncodedPrompt, batches, draw_of, trace_table
 from speccost.subjects.engine.keys import EngineSubject
 from speccost.subjects.engine.lineup import Lineup
 from speccost.subjects.engine.prefill import time_prefill
-from speccost.subjects.kind import Bench, Confirmed, Confirming, Kind, Start, Trace, Trials
+from speccost.subjects.kind import Bench, CellKind, Start
 from speccost.subjects.local import LocalKind, use
 from speccost.subjects.prefill import prompt_lengths
 from speccost.subjects.server.vllm import Vllm
-from speccost.subjects.traffic import TRAFFIC_KEYS, TrafficKind
+from speccost.subjects.traffic import TRAFFIC_KEYS, Trace, TrafficKind
+from speccost.subjects.trials import Confirmed, Confirming
 from speccost.subjects.turns import Steps, Visitor, noticing_memory
 from speccost.timing.watchdog import Watchdog
 from speccost.traffic.filler import filler
@@ -54,7 +54,9 @@ MOST_ANSWERED = 64  # prompts, for the text of cells with experts
 
 
 class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
-    free_keys = Kind.free_keys | TRAFFIC_KEYS | {"acceptance", "acceptance_prompts", "hardware", "predict"}
+    free_keys = (
+        CellKind.free_keys | TRAFFIC_KEYS | {"acceptance", "acceptance_prompts", "hardware", "predict"}
+    )
 
     @property
     def has_text(self) -> bool:
@@ -72,23 +74,11 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
     def acceptance_source(self) -> str:
         return "trace" if self.trace_settings else "given"
 
-    @property
-    def given_acceptance(self) -> GivenAcceptance | None:
-        return self.subject.acceptance
-
-    @property
-    def peaks(self) -> tuple[Hardware | None, list[Hardware]]:
-        return self.subject.hardware, self.subject.predict
-
-    @property
-    def served_model(self) -> list[str]:
-        return [self.subject.target if self.has_text else "MODEL"]
-
-    def vllm_drafter(self, facts: dict[str, Any]) -> dict[str, Any]:
-        draft = self.drafter
+    def capabilities(self, facts: dict[str, Any]) -> Capabilities:
+        draft, keys = self.drafter, {}
         if draft == "ngram" or (draft and self.has_text):
-            return Vllm().keys_of("ngram" if draft == "ngram" else facts.get("head") or "model", draft)
-        return {}
+            keys = Vllm().keys_of("ngram" if draft == "ngram" else facts.get("head") or "model", draft)
+        return Capabilities(vllm_drafter=keys, model=self.subject.target if self.has_text else "MODEL")
 
     @cached_property
     def _lineup(self) -> Lineup:
@@ -160,10 +150,10 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         limit = self._models[0].shape.limit
         return Fitter(prompts, count, count, limit, self.subject.acceptance_tokens, self.settings.seed)
 
-    def _requests(self, chosen: Sequence[Fitted]) -> list[Request]:
+    def _requests(self, chosen: Sequence[Fitted]) -> list[EncodedPrompt]:
         seed = self.settings.seed
         return [
-            Request(
+            EncodedPrompt(
                 each, self._text.encode(each.prompt), draw_of(each.prompt.sampling, seed, each.prompt.row)
             )
             for each in chosen
@@ -191,7 +181,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
     def _answered(
         self, session: Session, rng: Random, progress: Callable[[], None]
     ) -> list[tuple[list[int], list[int]]]:
-        """Some prompts, and how the target's answers to them begin."""
+        """Returns some prompts, and how the target's answers to them begin."""
         usable, widest = self._fitter(self.prompts()).usable, max(self.subject.grid(self.settings)[0])
         chosen = rng.sample(usable, min(widest, MOST_ANSWERED, len(usable)))
         requests = self._requests([each._replace(budget=sequences.WRITTEN) for each in chosen])
@@ -211,12 +201,13 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         for role, model in zip(("model", "draft"), self._models, strict=False):
             device.setup |= {role: model.name, f"{role}_revision": model.revision}
         device.setup["weights"] = self.subject.weights
+        device.run["max_tokens"] = self._models[0].shape.limit
         if device.is_cuda:
             self._check_kernels(device, logs)
         return device
 
     def _check_kernels(self, device: Device, folder: Path) -> None:
-        """Once for each card model, driver, model shape and version of the engine."""
+        """Checks the kernels against the CPU, once for each card model, driver, model shape and version of the engine."""
         checked = [device.setup, [repr(model.shape) for model in self._models], source_digest()]
         if not (passed := folder / f"kernels-passed-{digest(checked)}").exists():
             from speccost.engine.selfcheck import check_ops
@@ -229,7 +220,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
     def _load(
         self, device: Device, drafting: bool, cached_tokens: int, session: Session | None = None
     ) -> Session:
-        """Add to the session what it lacks, once it is clear that the caches will fit too."""
+        """Adds to the session what it lacks, once it is clear that the caches will fit too."""
         dtype, models = device.setup["dtype"], self._models[: 1 + drafting]
         if not device.is_cuda:
             weights = [model.shape.stored_weights * BYTES[dtype] for model in models]
@@ -319,7 +310,11 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         cls, wanted: Sequence[tuple[Self, int]], lease: Lease, logs: Path
     ) -> Iterator[tuple[Self, int, Trace | Refusal]]:
         """The target writes once at each context, and every drafter is tried on that text."""
-        first, session, written = wanted[0][0], None, dict[int, list[tuple[list[Request], list[list[int]]]]]()
+        first, session, written = (
+            wanted[0][0],
+            None,
+            dict[int, list[tuple[list[EncodedPrompt], list[list[int]]]]](),
+        )
         fitter, target_opening, draft_opening = first._fitter(first.prompts()), Opening(), Opening()
         with Watchdog(first.settings.measure.timeout_seconds) as watchdog:
             for index, (kind, _) in enumerate(wanted):
@@ -348,7 +343,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
                     for request, text, _ in answers
                 )
                 conditions = kind.traced_under(fitter, used, tokens, cut_short, mean)
-                rows = trace_table(answers, category_shares(pool), reach)
+                rows = trace_table(answers, category_shares(pool), reach, kind.settings.keep_text)
                 yield kind, 0, Trace(device.setup, rows, conditions, reach)
 
     def confirm(self, asked: Confirming, gpus: GpuNeed | None, logs: Path) -> Confirmed:
@@ -357,7 +352,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
             return Confirmed("not run: it needs real weights and at least four prompts")
         fitter = self._fitter(held_back, least_prompt(self._lineup.has_head, max(depths.values(), default=0)))
         requests = self._requests(self.mixed(fitter, shares, MOST_CONFIRMED_PROMPTS))
-        trials: Trials = {}
+        found = Confirmed("the planned depth")
         with self.lease(gpus) as lease, Watchdog(self.settings.measure.timeout_seconds) as watchdog:
             longest = max(each.size for each in requests)
             session = self._load(self._device(lease, logs), True, max(depths) * longest)
@@ -368,5 +363,5 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
                     # In turns, so that a drifting machine treats both alike.
                     for depth in (0, planned):
                         done = answerer.trials(batch, depth)[: len(requests) - first]
-                        trials.setdefault((width, depth, "plan" if depth else "plain"), []).extend(done)
-        return Confirmed("the planned depth", trials)
+                        found.trials.setdefault((width, depth, "plan" if depth else "plain"), []).extend(done)
+        return found

@@ -12,9 +12,9 @@ from itertools import count
 from random import Random
 
 from speccost.core.errors import Refusal
-from speccost.subjects.kind import Offer, Served
 from speccost.subjects.server.session import Server
 from speccost.subjects.server.streams import CHAT, ENDED, TEXT
+from speccost.subjects.trials import Offer, Served
 from speccost.traffic.fit import Fitted
 
 MOST_OPEN = 4096

@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from speccost.core.errors import Infeasible, Refusal
-from speccost.subjects.kind import Confirmed, Confirming, Offer, Trial
 from speccost.subjects.server.answers import LOOP_CHARACTERS, fitter_of, without_tool_parser
 from speccost.subjects.server.arrivals import serve_load
 from speccost.subjects.server.batch import Edge, running
 from speccost.subjects.server.session import Server
 from speccost.subjects.server.streams import CHAT
 from speccost.subjects.traffic import TrafficKind
+from speccost.subjects.trials import Confirmed, Confirming, Offer, Trial
 from speccost.traffic.fit import USUAL_ANSWER, Fitted
 from speccost.traffic.loops import loop_start
 

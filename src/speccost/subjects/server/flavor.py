@@ -5,16 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from speccost.core.errors import Refusal
 from speccost.models.heads import drafter_kind
-from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
 from speccost.subjects.server.streams import CHAT, Stream
 
 LOOPBACK = "127.0.0.1"
 Keys = dict[str, Any]  # a drafter in the server's own words, without its depth
+
+
+class Tier(NamedTuple):
+    """The widths from `first` to `last` run at depth `k`."""
+
+    first: int
+    last: int
+    k: int
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -21,7 +20,8 @@ from speccost.devices.discovery import gpus_wanted
 from speccost.devices.leases import GpuNeed, lease_cpu, lease_gpus
 from speccost.devices.locks import hold
 from speccost.models.experts import may_have_experts
-from speccost.subjects.kind import Bench, Confirmed, Confirming, Deployment, Kind, Start, Trace
+from speccost.subjects.capabilities import Capabilities
+from speccost.subjects.kind import Bench, CellKind, Start
 from speccost.subjects.local import check_machine, lease_alone, undisturbed
 from speccost.subjects.server.answers import count_acceptance, fitter_of
 from speccost.subjects.server.batch import WrongDepth
@@ -37,7 +37,8 @@ from speccost.subjects.server.prefill import time_prefills
 from speccost.subjects.server.session import Server, serving
 from speccost.subjects.server.sglang import Sglang
 from speccost.subjects.server.vllm import Vllm
-from speccost.subjects.traffic import TRAFFIC_KEYS, TrafficKind
+from speccost.subjects.traffic import TRAFFIC_KEYS, Trace, TrafficKind
+from speccost.subjects.trials import Confirmed, Confirming
 from speccost.timing.window import StoppingRule
 from speccost.traffic.fit import category_shares
 
@@ -67,7 +68,7 @@ ONE_START = (
 
 
 def _model_fingerprint(path: Path) -> str | None:
-    """None for a word that names no model."""
+    """Returns None for a word that names no model."""
     try:
         if (path / "config.json").is_file() or (path / "params.json").is_file():
             return digest(
@@ -83,7 +84,7 @@ def _refuse(why: Infeasible, *_: int) -> NoReturn:
 
 
 class ServerKind(TrafficKind[ServerSubject]):
-    free_keys = Kind.free_keys | TRAFFIC_KEYS | {"depth", "api_key_env", "acceptance_steps"}
+    free_keys = CellKind.free_keys | TRAFFIC_KEYS | {"depth", "api_key_env", "acceptance_steps"}
     one_depth_a_start = True
     default_seconds = 10
 
@@ -114,11 +115,6 @@ class ServerKind(TrafficKind[ServerSubject]):
         return [k for k in self.depths if k and self.subject.depth in (None, k)]
 
     @property
-    def fitting_exports(self) -> list[str]:
-        own = self.flavor.export_name
-        return [own] if own and not self.subject.launch else ["serve.sh", *filter(None, [own])]
-
-    @property
     def takes_any_device(self) -> bool:
         return bool(self.subject.launch) and self.subject.gpus is None
 
@@ -130,32 +126,22 @@ class ServerKind(TrafficKind[ServerSubject]):
     def has_zero_tier(self) -> bool:
         return bool(self.subject.launch and any(self.depths) and self.flavor.takes_schedule(self._drafter))
 
-    def vllm_drafter(self, facts: dict[str, Any]) -> Keys:
-        if self.subject.flavor == "vllm":
-            return facts.get("drafter") or self._drafter
-        return Vllm().drafter_keys(self.draft) if self.draft in ("ngram", "mtp") else {}
-
-    def depth_flags(self, depth: int) -> str:
-        if self.subject.flavor == "llamacpp" and not self._drafter:
-            return f"--spec-draft-n-max {depth}"
-        return shlex.join(self.flavor.flags(depth, self._drafter))
-
-    def deployment(self, facts: dict[str, Any]) -> Deployment | None:
-        if not self.subject.launch:
-            return None
-        flavor, keys = self.flavor, facts.get("drafter") or self._drafter
-        return Deployment(
-            self.subject.launch,
-            fixed=lambda depth: flavor.flags(depth, keys),
-            schedule=(lambda tiers: flavor.schedule_flags(tiers, keys))
-            if flavor.takes_schedule(keys)
-            else None,
-            schedule_export=flavor.export_name,
+    def capabilities(self, facts: dict[str, Any]) -> Capabilities:
+        keys, server = facts.get("drafter") or self._drafter, self.subject.flavor
+        portable = Vllm().drafter_keys(self.draft) if self.draft in ("ngram", "mtp") else {}
+        return Capabilities(
+            server,
+            self.flavor,
+            self.subject.launch or (),
+            keys,
+            keys if server == "vllm" else portable,
+            needs_zero_tier=self.has_zero_tier,
+            has_relative_paths=bool(facts.get("has_relative_paths")),
         )
 
     @property
     def _names(self) -> list[str]:
-        """All that could be a path. A word may be a shell line, a flag with its value, or a container's mount."""
+        """Every word that could be a path. A word may be a shell line, a flag with its value, or a container's mount."""
         draft = self.draft
         words = [*(self.subject.launch or []), *(draft.values() if isinstance(draft, dict) else [draft])]
         return sorted(
@@ -173,7 +159,7 @@ class ServerKind(TrafficKind[ServerSubject]):
         return {f"file {name}": found for name, found in models.items()} | super().inputs()
 
     def times_prefill(self, width: int, depth: int) -> bool:
-        """At every depth, since a drafter may refuse the shallowest."""
+        """Prefill is timed at every depth, since a drafter may refuse the shallowest."""
         return self.settings.measure.prefill and self.is_narrowest(width) and depth != ZERO_TIER
 
     def can_measure(self, key: Key) -> bool:
@@ -237,7 +223,7 @@ class ServerKind(TrafficKind[ServerSubject]):
     def _at_depth(
         self, depth: int, lease: Lease, log: Path, is_again: bool = False
     ) -> Iterator[Server | Infeasible]:
-        """Or why the server will not run at it."""
+        """Starts the server at this depth, and gives it or why it will not run there."""
         launch = self.subject.launch or []
         with ExitStack() as held:
             # A tier of 0 needs a depth beside it: the deepest that the server takes.
@@ -295,7 +281,8 @@ class ServerKind(TrafficKind[ServerSubject]):
                 visit.run = {"text": self.text_mark} if text_matters else {}
                 return visit, samples
 
-            yield Bench(started.device.setup, visit, started.device.run)
+            limit = {"max_tokens": started.described.slot_tokens}
+            yield Bench(started.device.setup, visit, started.device.run | limit)
 
     @classmethod
     def traces(
@@ -378,7 +365,7 @@ class ServerKind(TrafficKind[ServerSubject]):
 
     @property
     def _least_drafts(self) -> float | None:
-        """Of a drafter that proposes only what it finds. A server at a url must show that it has one at all."""
+        """The fewest drafts a step of a drafter that proposes only what it finds. One at a url must show some."""
         if not any(word in str(self.draft).lower() for word in ("ngram", "suffix")):
             return None
         return 0 if self.subject.launch else 0.01

@@ -7,9 +7,8 @@ from pathlib import Path
 from speccost.config.section import MOST_WIDTH
 from speccost.core.errors import Refusal
 from speccost.core.files import write_text
-from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
-from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Tier, Totals
 from speccost.subjects.server.streams import COMPLETIONS, Stream
 
 PASSES, TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"

@@ -7,9 +7,8 @@ from typing import Any
 
 from speccost.config.section import MOST_WIDTH
 from speccost.core.errors import Refusal
-from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
-from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Tier, Totals
 from speccost.subjects.server.streams import COMPLETIONS, Stream
 
 STEPS, LATENCIES = "vllm:iteration_tokens_total_count", "vllm:inter_token_latency_seconds"

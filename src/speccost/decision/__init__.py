@@ -1,0 +1,1 @@
+"""From cost surfaces, traffic and what a server can run, to one recommendation. Nothing here reads a file."""

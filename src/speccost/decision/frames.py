@@ -1,0 +1,162 @@
+"""The decision as the tables and the record that users read. They only format what `recommend` chose."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from speccost.capacity.figures import Capacity
+from speccost.core.estimate import Estimate, columns, with_ends
+from speccost.decision.drafter import Contexts, DrafterCosts
+from speccost.decision.option import OFF, SCHEDULE, Option
+from speccost.decision.recommend import Recommendation
+from speccost.planning.decisions import METRICS
+from speccost.planning.planner import Decision
+from speccost.subjects.capabilities import tiers_of
+
+Row = dict[str, Any]
+
+
+def _schema(names: Sequence[str], wholes: Sequence[str], texts: Sequence[str]) -> pl.Schema:
+    kinds = dict.fromkeys(wholes, pl.Int64) | dict.fromkeys(texts, pl.String) | {"is_recommended": pl.Boolean}
+    return pl.Schema({name: kinds.get(name, pl.Float64) for name in names})
+
+
+PLAN = _schema(
+    [
+        *("n", "k", *with_ends("speedup", "energy_gain")),
+        *(f"{column}_{when}" for column in METRICS.values() for when in ("before", "after")),
+        *("note", "acceptance_source", "verdict", "scheduled_k", "scheduled_speedup"),
+        *("context", "draft", "share", "is_recommended"),
+    ],
+    wholes=("n", "k", "scheduled_k", "context"),
+    texts=("note", "acceptance_source", "verdict", "draft"),
+)
+CAPACITY = _schema(
+    [
+        *(
+            "policy",
+            *with_ends("replicas"),
+            "gpus",
+            "mean_width",
+            *with_ends("ms_per_token"),
+            "p95_ms_per_token",
+        ),
+        *("first_token_ms", "p95_first_token_ms", "max_requests_per_second"),
+        *with_ends("price_per_million_tokens", "kwh_per_million_tokens", "speedup", "energy_gain"),
+        *("replicas_at_least_gain", "limited_by", "basis", "note", "draft", "objection", "is_recommended"),
+    ],
+    wholes=(*with_ends("replicas"), "gpus", "replicas_at_least_gain"),
+    texts=("policy", "limited_by", "basis", "note", "draft", "objection"),
+)
+LATENCY = _schema(
+    ["policy", "concurrency", "requests_per_second", *with_ends("ms_per_token", "p95_ms_per_token"), "draft"],
+    wholes=["concurrency"],
+    texts=("policy", "draft"),
+)
+OPTIONS = _schema(
+    [
+        *("subject", "verdict", "policy", "draft", "hardware", "tensor_parallel", "quantization", "gpus"),
+        *("price_per_million_tokens", "break_even_mean_length", "replicas", "ms_per_token", "speedup"),
+        *("basis", "ruled_out"),
+    ],
+    wholes=("tensor_parallel", "gpus", "replicas"),
+    texts=("subject", "verdict", "policy", "draft", "hardware", "quantization", "basis", "ruled_out"),
+)
+
+
+def _flat(figures: Row) -> Row:
+    return figures | columns(**{name: each for name, each in figures.items() if isinstance(each, Estimate)})
+
+
+def plan_rows(
+    drafter: DrafterCosts, contexts: Contexts, decisions: Sequence[Decision], recommendation: Recommendation
+) -> Iterator[Row]:
+    """Yields each width's own best depth, beside what the drafter's best option runs there."""
+    own = (
+        each for each in recommendation.options if each.draft == drafter.kind.drafter and not each.ruled_out
+    )
+    deployed = next(own, None)
+    for decision in decisions:
+        n, before, after = decision.n, decision.before, decision.after
+        row: Row = {"n": n, "k": after and after.k, "note": decision.doubt, "verdict": str(decision.verdict)}
+        row |= columns(
+            speedup=after and after.gain(before), energy_gain=after and after.gain(before, "energy")
+        )
+        for metric, column in METRICS.items():
+            row[f"{column}_before"], row[f"{column}_after"] = (
+                before.metrics.get(metric),
+                after and after.metrics.get(metric),
+            )
+        if recommendation.choice:
+            k = deployed.depths.get(n, 0) if deployed else 0
+            gain = drafter.candidate(contexts, n, k, bool(deployed and deployed.depth)).gain(before)
+            row |= {"scheduled_k": k, "scheduled_speedup": gain and gain.value}
+        is_chosen = bool(deployed and deployed.depth) and deployed is recommendation.choice
+        yield row | {
+            "draft": drafter.kind.drafter,
+            "acceptance_source": drafter.acceptance_source,
+            "is_recommended": is_chosen,
+        }
+
+
+def capacity_frame(recommendation: Recommendation, listed: Sequence[Option]) -> pl.DataFrame:
+    """Has a row for each of the listed options, in their order."""
+    judged = {(each.draft, each.policy): each for each in recommendation.options}
+    rows = [
+        _flat(vars(option.capacity))
+        | {"policy": option.policy, "draft": option.draft, "objection": option.ruled_out}
+        | {"basis": "prediction" if option.scenario.is_predicted else "model"}
+        | {"is_recommended": option is recommendation.choice}
+        for option in (judged.get((each.draft, each.policy), each) for each in listed)
+    ]
+    return pl.DataFrame(rows, CAPACITY)
+
+
+def latency_frame(options: Sequence[Option]) -> pl.DataFrame:
+    points = [(option, each) for option in options if option.capacity for each in option.capacity.curve]
+    return pl.DataFrame(
+        [_flat(each._asdict()) | {"policy": own.policy, "draft": own.draft} for own, each in points], LATENCY
+    )
+
+
+def _option_row(option: Option, plain: Option) -> Row:
+    scenario, found = option.scenario, option.capacity or Capacity("cells")
+    figures = _flat(vars(replace(found, speedup=found.speedup or option.speedup(plain))))
+    return figures | {
+        "subject": scenario.name,
+        "policy": option.policy,
+        "draft": None if option.policy == OFF else option.draft,
+        "hardware": scenario.hardware,
+        "tensor_parallel": scenario.gpus if scenario.is_predicted else None,
+        "quantization": scenario.quantization,
+        "break_even_mean_length": option.break_even and option.break_even[1],
+        "basis": "prediction" if scenario.is_predicted else "measurement",
+        "ruled_out": option.ruled_out,
+    }
+
+
+def options_frame(recommendation: Recommendation) -> pl.DataFrame:
+    """Only a subject's own choice has a verdict."""
+    parts = {each.plain.scenario.name: each for each in recommendation.by_subject}
+    rows = []
+    for option in recommendation.options:
+        part = parts.get(option.scenario.name, recommendation)
+        verdict = recommendation.verdict if option is recommendation.choice else part.verdict
+        rows.append(_option_row(option, part.plain) | {"verdict": verdict if option is part.choice else None})
+    return pl.DataFrame(rows, OPTIONS)
+
+
+def record(recommendation: Recommendation) -> Row:
+    """Returns what recommendation.json holds. With no choice, only the verdict and the reasons are set."""
+    choice = recommendation.choice
+    row = _option_row(choice, recommendation.plain) if choice else {}
+    return {name: row.get(name) for name in OPTIONS if name != "ruled_out"} | {
+        "subject": recommendation.plain.scenario.name if choice or not recommendation.by_subject else None,
+        "verdict": recommendation.verdict,
+        "schedule": tiers_of(choice.depths) if choice and choice.policy == SCHEDULE else None,
+        "headline": recommendation.headline,
+        "doubts": recommendation.doubts,
+        "close_calls": recommendation.close,
+    }

@@ -1,0 +1,111 @@
+"""Runs stages in this process, writes their files, and moves stale files aside."""
+
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speccost.core.errors import Refusal
+from speccost.core.files import write_text
+from speccost.core.store import Stamp, write_table
+from speccost.measuring.progress import duration
+from speccost.measuring.study import Study
+from speccost.steps.request import Request
+from speccost.steps.stages import REPORT, STAGES, Summary, Task, all_tasks, stale_tasks, tasks_of
+from speccost.subjects.kind import RESULTS
+
+PROGRESS_S = 2
+
+
+class Outputs(NamedTuple):
+    """What a stage returns. A file is a frame, a text, or None if it must not be there."""
+
+    files: Mapping[str, Any]
+    provenance: dict[str, Any]
+
+
+def execute(task: Task, request: Request) -> None:
+    stage, folder, digest = task.stage, task.owner.folder, task.digest()
+    files, provenance = getattr(import_module(f"speccost.steps.{stage.module}"), stage.name)(
+        task.owner, request
+    )
+    texts = {name: text for name, text in files.items() if not name.endswith(".parquet")}
+    for name, text in texts.items():
+        write_text(folder / name, text) if text is not None else (folder / name).unlink(missing_ok=True)
+        if text and name.endswith(".sh"):
+            (folder / name).chmod(0o755)
+    stamp = Stamp(digest, provenance | {"files": [name for name, text in texts.items() if text is not None]})
+    for name in files.keys() - texts.keys():
+        write_table(folder / name, files[name].to_arrow(), stamp)
+
+
+def _move_aside(paths: Iterable[Path]) -> None:
+    for path in filter(Path.exists, paths):
+        top, *rest = path.relative_to(RESULTS).parts
+        folder = RESULTS.joinpath(top, "outdated", *rest[:-1]) if rest else RESULTS / "_outdated"
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in list(path.parent.iterdir()) if path.parent.name == "export" and len(rest) > 1 else [path]:
+            file.replace(folder / file.name)
+
+
+def retire(
+    studies: Sequence[Study], summarised: Sequence[Study], unsettled: Collection[Path] = ()
+) -> list[Task]:
+    """Moves stale files to outdated/, so that nobody reads them as current, and returns the tasks that make them."""
+    stale = stale_tasks(all_tasks(studies, summarised), unsettled)
+    _move_aside(path for task in stale for path in task.outputs)
+    for study in studies:  # what is left from when it had a load, or cells of its own
+        names = {name for stage in STAGES for name in stage.outputs}
+        names |= set() if study.sweeps and not study.kinds[0].variant else {"sweep.parquet"}
+        _move_aside(
+            {study.folder / name for name in names}
+            - {path for task in tasks_of(study) for path in task.outputs}
+        )
+    return stale
+
+
+def run_tasks(tasks: Sequence[Task], request: Request) -> list[str]:
+    """Returns the errors. A task that fails stops only those that need its files."""
+    errors, missing, began = [], set[Path](), time.monotonic()
+    said = began
+    for done, task in enumerate(tasks, 1):
+        try:
+            if missing.isdisjoint(task.inputs):
+                execute(task, request)
+            else:
+                missing.update(task.outputs)
+        except Refusal as error:
+            errors.append(str(error))
+            missing.update(task.outputs)
+        if (now := time.monotonic()) > said + PROGRESS_S and done < len(tasks):
+            said, left = now, (now - began) / done * (len(tasks) - done)
+            print(
+                f"[{done}/{len(tasks)}] {task.owner.name}: {task.stage.name} (about {duration(left)} left)",
+                flush=True,
+            )
+    return errors
+
+
+def summarise(studies: Sequence[Study], request: Request) -> bool:
+    """Prints the answer of the subjects whose tables are there, and says whether that is all of them."""
+    whole = [
+        study for study in studies if all(path.exists() for task in tasks_of(study) for path in task.outputs)
+    ]
+    if whole:
+        from speccost.steps.report import (
+            print_answer,
+        )  # brings in Polars, which Snakemake's process does without
+
+        for task in stale_tasks([Task(REPORT, Summary(whole))], ()):
+            execute(task, request)
+        print_answer(whole, [study.name for study in studies if study not in whole], request)
+    return len(whole) == len(studies)
+
+
+def build(studies: Sequence[Study], request: Request) -> bool:
+    """Makes the stale files without Snakemake, prints the answer, and says whether every subject has one."""
+    for error in run_tasks([task for task in retire(studies, studies) if task.stage is not REPORT], request):
+        print(f"error: {error}", file=sys.stderr)
+    return summarise(studies, request)

@@ -1,0 +1,177 @@
+"""What each derived file is made from. The Snakemake rules, the check for stale files and the runs without
+Snakemake all read this one table.
+
+A file's digest covers its settings, the contents of its inputs, and speccost's own code. So neither modification
+times nor Snakemake's bookkeeping decide what is stale.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speccost.core.files import digest, fingerprint
+from speccost.core.store import Stamp, carries, content_of, find_stamp
+from speccost.measuring.study import Study
+from speccost.measuring.sweep import Sweep
+from speccost.subjects.kind import RESULTS
+from speccost.subjects.prediction import PredictionKind
+
+COSTS = ("cost_table.parquet", "cost_table.csv", "prefill.parquet")
+ANSWER = ("options.parquet", "recommendation.json")
+PLANS = (
+    *(f"{name}.parquet" for name in ("plan", "schedule", "categories", "roofline")),
+    *(*ANSWER, "options.json", "remarks.jsonl", "export/README.md"),
+)
+StampReader = Callable[[Path], Stamp | None]
+
+
+class Summary(NamedTuple):
+    """The subjects that are set side by side."""
+
+    studies: Sequence[Study]
+    folder: Path = RESULTS
+
+
+class Stage(NamedTuple):
+    name: str  # of its rule, and of its function
+    module: str  # under speccost.steps, which is imported only when the stage runs
+    outputs: tuple[str, ...]  # in its owner's folder
+    owners: Callable[[Study], Sequence[Any]]  # the variants of a subject, or the subject, that it runs for
+    inputs: Callable[[Any], Iterable[Path | None]]
+    settings: Callable[[Any], object] = lambda owner: None
+
+
+def _cost_settings(sweep: Sweep) -> object:
+    given, traffic = sweep.kind.given_acceptance, sweep.answering and sweep.answering.traffic_settings
+    return sweep.kind.acceptance_source, not sweep.trace_file and [given and given.model_dump(), traffic]
+
+
+def _prediction_settings(kind: PredictionKind) -> object:
+    own = kind.subject.model_dump(exclude={"export", "load"})
+    return own, kind.context, kind.widths, kind.depths, kind.inputs(), bool(kind.load)
+
+
+def _plan_settings(study: Study) -> object:
+    own = study.kinds[0].subject.model_dump(include={"export", "hardware", "predict"})
+    return own, study.settings.plan.model_dump(), study.load and study.load.model_dump()
+
+
+def _cost_tables(study: Study) -> list[Path]:
+    return [kind.folder / COSTS[0] for kind in study.kinds]
+
+
+def confirmation(study: Study) -> Stamp | None:
+    """Returns the stamp of the trials, if they tried the plan that is there now."""
+    plan = find_stamp(study.path("plan"))
+    return plan and carries(study.path("confirm"), plan.digest)
+
+
+STAGES = (
+    Stage(
+        *("validate", "tables", ("records.parquet", "visits.parquet")),
+        owners=lambda study: study.sweeps,
+        inputs=lambda sweep: sweep.cell_files.values(),
+        settings=lambda sweep: (sweep.settings.energy, sweep.settings.energy_instrument, sweep.caveats),
+    ),
+    Stage(
+        *("distributions", "tables", ("distributions.parquet", "phases.parquet")),
+        owners=lambda study: study.sweeps,
+        inputs=lambda sweep: [sweep.path("records"), *sweep.cell_files.values()],
+    ),
+    Stage(
+        *("cost_table", "tables", COSTS),
+        owners=lambda study: study.sweeps,
+        inputs=lambda sweep: [sweep.path("records"), sweep.path("visits"), sweep.trace_file],
+        settings=_cost_settings,
+    ),
+    Stage(
+        *("predict", "predict", COSTS),
+        owners=lambda study: [] if study.sweeps else study.kinds,
+        inputs=lambda kind: [kind.subject.power_from and RESULTS / kind.subject.power_from / COSTS[0]],
+        settings=_prediction_settings,
+    ),
+    Stage(
+        *("combine", "tables", COSTS),
+        owners=lambda study: [study] if study.kinds[0].variant else [],
+        inputs=_cost_tables,
+    ),
+    Stage(
+        *("plan", "plan", PLANS),
+        owners=lambda study: [] if study.load else [study],
+        inputs=_cost_tables,
+        settings=_plan_settings,
+    ),
+    Stage(
+        *("capacity", "plan", (*PLANS, "capacity.parquet", "latency.parquet")),
+        owners=lambda study: [study] if study.load else [],
+        inputs=_cost_tables,
+        settings=_plan_settings,
+    ),
+)
+REPORT = Stage(
+    *("report", "report", (*ANSWER, "backends.parquet", "report.html")),
+    owners=lambda study: [],
+    inputs=lambda summary: [
+        path for study in summary.studies for task in tasks_of(study) for path in task.outputs
+    ],
+    settings=lambda summary: list(map(confirmation, summary.studies)),
+)
+
+
+@cache
+def code_digest() -> str:
+    files = [file for kind in ("py", "json", "html") for file in Path(__file__).parents[1].rglob(f"*.{kind}")]
+    return digest(list(map(fingerprint, sorted(files))))
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A stage for one of its owners."""
+
+    stage: Stage
+    owner: Any
+
+    @cached_property
+    def inputs(self) -> list[Path]:
+        return list(filter(None, self.stage.inputs(self.owner)))
+
+    @cached_property
+    def outputs(self) -> list[Path]:
+        return [self.owner.folder / name for name in self.stage.outputs]
+
+    def digest(self, stamp_of: StampReader = find_stamp) -> str:
+        stamps = [stamp_of(path) for path in self.inputs if path.suffix == ".parquet"]
+        return digest(
+            [code_digest(), self.stage.settings(self.owner), [each and content_of(each) for each in stamps]]
+        )
+
+    def is_current(self, stamp_of: StampReader) -> bool:
+        """The Parquet files are written last. They carry the digest, and name the other files."""
+        stamps = [stamp_of(path) for path in self.outputs if path.suffix == ".parquet"]
+        if not (stamps[0] and {each and each.digest for each in stamps} == {self.digest(stamp_of)}):
+            return False
+        return all((self.owner.folder / name).exists() for name in stamps[0].provenance["files"])
+
+
+def tasks_of(study: Study) -> list[Task]:
+    return [Task(stage, owner) for stage in STAGES for owner in stage.owners(study)]
+
+
+def all_tasks(studies: Sequence[Study], summarised: Sequence[Study]) -> list[Task]:
+    """Returns them in an order in which they can run. A prediction may take its power from a measured subject."""
+    tasks = [
+        task for study in sorted(studies, key=lambda study: not study.sweeps) for task in tasks_of(study)
+    ]
+    return [*tasks, Task(REPORT, Summary(summarised))]
+
+
+def stale_tasks(tasks: Iterable[Task], unsettled: Collection[Path]) -> list[Task]:
+    """Returns those whose files do not match what they are made from, or are made from a file that will change."""
+    changing, stale, stamp_of = set(unsettled), [], cache(find_stamp)
+    for task in tasks:
+        if not changing.isdisjoint(task.inputs) or not task.is_current(stamp_of):
+            stale.append(task)
+            changing.update(task.outputs)
+    return stale

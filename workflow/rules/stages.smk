@@ -1,0 +1,37 @@
+# A rule for each stage in speccost.steps.stages: validate, distributions, cost_table, predict, combine, plan and
+# capacity. That table says what each file is made from.
+
+for stage in STAGES:
+
+    rule:
+        name:
+            stage.name
+        input:
+            partial(inputs_of, stage),
+        output:
+            [f"results/{{place}}/{name}" for name in stage.outputs],
+        log:
+            f"logs/{{place}}/{stage.name}.log",
+        wildcard_constraints:
+            place=one_of(tasks_by_place(stage)),
+        localrule: True
+        params:
+            python=python,
+        shell:
+            step(stage.name, "results/{wildcards.place:q}")
+
+
+rule report:
+    """The recommendation among all the subjects, and one page that opens offline."""
+    input:
+        report_inputs,
+        confirmations,
+    output:
+        [f"results/{name}" for name in REPORT.outputs],
+    log:
+        "logs/report.log",
+    localrule: True
+    params:
+        python=python,
+    shell:
+        step("report", "results")
