@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -11,7 +13,7 @@ from scipy import signal, stats
 from speccost import Distribution, PhaseBreakdown, StageTimings, StoppingRule, Window, percentile
 from speccost.core.errors import Refusal
 from speccost.tables.distributions import distributions
-from speccost.timing.interval import t_quantile
+from speccost.timing.interval import BLOCKS, T_QUANTILES, t_quantile
 
 SAMPLES = st.lists(st.floats(0, 1e9), min_size=1, max_size=120).map(sorted)
 MEASURED = pl.DataFrame(
@@ -78,9 +80,67 @@ def test_the_residual_is_signed():
     assert PhaseBreakdown(10, {}).residual_ms is None
 
 
-@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 200, 201, 5000])
+@pytest.mark.parametrize("freedom", [*range(1, 12), 1.5, 30, 200, 201, 5000])
 def test_t_quantiles(freedom):
-    assert t_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-4)
+    assert t_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-9)
+
+
+def test_the_table_has_every_quantile_that_a_window_needs():
+    assert list(T_QUANTILES) == list(range(1, BLOCKS))
+
+
+def printed_by_a_fresh_process(script):
+    return subprocess.run(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def test_nothing_is_imported_while_a_window_is_open():
+    script = """
+import sys
+import speccost
+
+window = speccost.Window(0)
+before = set(sys.modules)
+rule, stages = speccost.StoppingRule(precision=0, min_steps=1, max_seconds=900), speccost.StageTimings()
+while not rule.closes(window):
+    with stages.measure("verify"):
+        pass
+    window.add((window.steps + 1) ** 2)
+stages.distributions(), speccost.percentile([1], 50), speccost.PhaseBreakdown(1, stages.totals_ms())
+print(window.steps, sorted(set(sys.modules) - before), "scipy" in sys.modules)
+"""
+    assert printed_by_a_fresh_process(script) == "30 [] False\n"
+
+
+def test_nothing_is_imported_once_a_cell_has_taken_its_first_step():
+    script = """
+import sys
+from speccost.config.settings import Measure
+from speccost.devices.cpu import Cpu
+from speccost.subjects.turns import Steps, Visitor
+from speccost.timing.window import StoppingRule
+
+at_first_step = set()
+
+def step(stages):
+    at_first_step or at_first_step.update(sys.modules)
+    return 1
+
+rule = StoppingRule(precision=1, min_steps=1, max_seconds=60)
+visit, _ = Visitor(lambda depth: Steps(step), 1, Cpu({}), Measure(warmup_seconds=0), rule).visit(1)
+print(visit.ratio_margin is not None, sorted(set(sys.modules) - at_first_step))
+"""
+    assert printed_by_a_fresh_process(script) == "True []\n"
+
+
+def test_the_cuda_driver_is_loaded_before_the_first_stage(monkeypatch):
+    loaded = []
+    monkeypatch.setattr("speccost.timing.stages._driver", lambda: loaded.append("driver"))
+    StageTimings(lambda: None)
+    assert not loaded
+    StageTimings()
+    assert loaded
 
 
 def window_of(step_ms):

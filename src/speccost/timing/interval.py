@@ -7,10 +7,26 @@ from itertools import pairwise, zip_longest
 
 Pairs = tuple[Sequence[float], Sequence[float]]  # the tops and the bottoms of a ratio of sums
 
+BLOCKS = 10  # that a window is cut into
+# SciPy's values, by degrees of freedom. An open window needs no others, and would time the import of SciPy.
+T_QUANTILES: dict[float, float] = {
+    1: 12.706204736174694,
+    2: 4.302652729749462,
+    3: 3.1824463052837078,
+    4: 2.7764451051977934,
+    5: 2.5705818356363146,
+    6: 2.4469118511449786,
+    7: 2.364624251592784,
+    8: 2.306004135204166,
+    9: 2.262157162798205,
+}
+
 
 @cache
 def t_quantile(freedom: float) -> float:
-    """The t that holds 95% between -t and t."""
+    """Return the t for which 95% of Student's distribution lies between -t and t."""
+    if freedom in T_QUANTILES:
+        return T_QUANTILES[freedom]
     from scipy.special import stdtrit  # slow to import, and most jobs do without
 
     return float(stdtrit(freedom, 0.975))
@@ -23,9 +39,9 @@ def f_quantile(freedom: int, other_freedom: int, share: float) -> float:
     return float(fdtri(freedom, other_freedom, share))
 
 
-def blocks(values: Sequence[float], count: int = 10) -> list[Sequence[float]]:
-    """Up to `count` runs of neighbours, of about one length."""
-    edges = sorted({block * len(values) // count for block in range(count + 1)})
+def blocks(values: Sequence[float]) -> list[Sequence[float]]:
+    """Cut the values into at most BLOCKS consecutive runs of about equal length."""
+    edges = sorted({block * len(values) // BLOCKS for block in range(BLOCKS + 1)})
     return [values[first:last] for first, last in pairwise(edges)]
 
 

@@ -36,6 +36,8 @@ class StageTimings:
     def __init__(self, synchronize: Callable[[], object] = synchronize_gpu) -> None:
         self._synchronize = synchronize
         self._samples: dict[str, list[float]] = {}
+        if synchronize is synchronize_gpu:
+            _driver()  # or the first stage would load it, inside a step that is being timed
 
     @contextmanager
     def measure(self, name: str) -> Iterator[None]:
