@@ -7,10 +7,11 @@ the window's only two reads fall midway between ticks, a whole number of ticks a
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from threading import Event
-from typing import Protocol, Self
+from typing import Protocol, TypeVar
 
 from speccost.core.errors import Vacuous
 from speccost.core.record import Reading
@@ -18,6 +19,7 @@ from speccost.core.record import Reading
 POLL_S = 0.02
 SEARCH_POLL_S = 0.008
 LEAST_S = 0.3  # three ticks
+T = TypeVar("T")
 
 
 class Sensor(Protocol):
@@ -32,11 +34,11 @@ def watch(
     sensor: Sensor,
     rise_s: float,
     opened: Event,
-    closing: Event,
+    must_close: Event,
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Reading:
-    """Call as the load starts. Sets `opened` once the sensor has risen, and reads until `closing` is set."""
+    """Read a sensor from `rise_s` after this call, when `opened` is set, until `must_close` is set."""
     tick, risen = sensor.tick_s, clock() + rise_s
     middle = _find_tick(sensor, clock, sleep) + tick / 2
 
@@ -54,7 +56,7 @@ def watch(
     began, first = edge()
     opened.set()
     powers = [sensor.watts()]
-    while not closing.is_set() or clock() - began < max(LEAST_S, sensor.least_s) - tick / 2:
+    while not must_close.is_set() or clock() - began < max(LEAST_S, sensor.least_s) - tick / 2:
         sleep(POLL_S)
         powers.append(sensor.watts())
     ended, last = edge()
@@ -83,19 +85,12 @@ def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[floa
 class TickingMeter:
     """Watches each sensor from a thread. The load must go on until `is_closed`."""
 
-    def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
-        self._closing, self._pool = Event(), ThreadPoolExecutor(len(sensors))
+    def __init__(self, sensors: Sequence[Sensor], rise_s: float, pool: ThreadPoolExecutor) -> None:
+        self._closing = Event()
         self._watches: list[tuple[Event, Future[Reading]]] = []
         for sensor in sensors:
             opened = Event()
-            self._watches.append((opened, self._pool.submit(watch, sensor, rise_s, opened, self._closing)))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        self._pool.shutdown()
+            self._watches.append((opened, pool.submit(watch, sensor, rise_s, opened, self._closing)))
 
     def is_open(self) -> bool:
         return all(opened.is_set() or reading.done() for opened, reading in self._watches)
@@ -116,12 +111,6 @@ class EdgeMeter:
     def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
         self._sensors, self._risen = sensors, time.perf_counter() + rise_s
         self._edges: list[tuple[float, list[float]]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
 
     def _read(self) -> None:
         self._edges.append((time.perf_counter(), [sensor.joules() or 0 for sensor in self._sensors]))
@@ -146,9 +135,30 @@ class EdgeMeter:
         ]
 
 
-def open_meter(sensors: Sequence[Sensor], rise_s: float) -> TickingMeter | EdgeMeter:
-    """It opens no sooner than `rise_s` from now, with or without sensors."""
-    return (TickingMeter if any(sensor.tick_s for sensor in sensors) else EdgeMeter)(sensors, rise_s)
+@contextmanager
+def open_meter(sensors: Sequence[Sensor], rise_s: float) -> Iterator[TickingMeter | EdgeMeter]:
+    """Yield a meter that opens after a warm-up of at least `rise_s`, even if there are no sensors."""
+    if any(sensor.tick_s for sensor in sensors):
+        with ThreadPoolExecutor(len(sensors)) as pool, closing(TickingMeter(sensors, rise_s, pool)) as meter:
+            yield meter
+    else:
+        yield EdgeMeter(sensors, rise_s)
+
+
+def run_metered(
+    once: Callable[[], T], sensors: Sequence[Sensor], rise_s: float, seconds: float
+) -> tuple[list[T], list[Reading]]:
+    """Call `once` back to back for `seconds` after a warm-up. Return its results and the meter's readings."""
+    results: list[T] = []
+    with open_meter(sensors, rise_s) as meter:
+        while not meter.is_open():
+            once()
+        until = time.perf_counter() + seconds
+        while not (results and meter.is_closed()):
+            results.append(once())
+            if time.perf_counter() >= until:
+                meter.close()
+    return results, meter.readings()
 
 
 def add_readings(windows: Sequence[Sequence[Reading]]) -> list[Reading]:

@@ -18,7 +18,7 @@ from speccost.core.errors import IN_REFERENCE, OutOfMemory, Refusal, Vacuous
 from speccost.core.record import REFERENCE, Reading, Result, Samples, Telemetry, Visit
 from speccost.devices.device import Device
 from speccost.devices.memory import release_memory
-from speccost.devices.meter import add_readings, open_meter
+from speccost.devices.meter import add_readings, open_meter, run_metered
 from speccost.subjects.kind import Start
 from speccost.subjects.local import add_joules, undisturbed
 from speccost.timing.interval import Pairs, block_sums, mean_margin, paired_margin, ratio_margin
@@ -91,9 +91,8 @@ class _Side:
         return sum(turn.ms for turn in self.turns)
 
     def blocks(self) -> Pairs:
-        return block_sums([turn.ms for turn in self.turns]), block_sums(
-            [len(turn.taken) for turn in self.turns]
-        )
+        steps = [len(turn.taken) for turn in self.turns]
+        return block_sums([turn.ms for turn in self.turns]), block_sums(steps)
 
     def margin_ms(self) -> float | None:
         if len(self.turns) >= LEAST_TURNS:
@@ -206,10 +205,8 @@ class Visitor:
         if device.is_cuda:
             # A ticking meter runs on to the end of its tick.
             tick_s = max((sensor.tick_s for sensor in device.sensors), default=0)
-            seconds, least = (
-                min(max(rule.min_seconds, GPU_TURN_S), rule.max_seconds) - tick_s / 2,
-                rule.min_steps,
-            )
+            seconds = min(max(rule.min_seconds, GPU_TURN_S), rule.max_seconds) - tick_s / 2
+            least = rule.min_steps
         with open_meter(device.sensors, self.settings.warmup_seconds if is_cold else 0) as meter:
             while not meter.is_open():
                 self._step(side)
@@ -288,15 +285,12 @@ class Visitor:
         return result, samples
 
     def _meter_drafting(self, own: _Side) -> list[Reading]:
-        if not (self.start.visit == 1 and own.steps.draft_alone and self.device.sensors):
+        if not (self.start.visit == 1 and (draft_alone := own.steps.draft_alone) and self.device.sensors):
             return []
-        with open_meter(self.device.sensors, self.settings.warmup_seconds) as meter:
-            while not meter.is_open():
-                own.steps.draft_alone()
-            until = clock() + min(self.rule.min_seconds, self.rule.max_seconds)
-            while not meter.is_closed():
-                own.steps.draft_alone()
-                self._watchdog.feed()
-                if clock() >= until:
-                    meter.close()
-        return meter.readings()
+
+        def draft() -> None:
+            draft_alone()
+            self._watchdog.feed()
+
+        seconds = min(self.rule.min_seconds, self.rule.max_seconds)
+        return run_metered(draft, self.device.sensors, self.settings.warmup_seconds, seconds)[1]
