@@ -27,8 +27,8 @@ FLOATS = ("BF16", "F16", "F32")
 OTHER_KINDS = "To measure it as it is, use `kind: server`; to price it without running it, `kind: prediction`"
 
 
-class Stored(NamedTuple):
-    """A tensor in its file."""
+class StoredTensor(NamedTuple):
+    """A tensor in a checkpoint's file, whose values are loaded only when `read` is called."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -87,7 +87,7 @@ class Checkpoint:
         return any(self.folder.glob("model*.safetensors"))
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, StoredTensor]:
         files = set(self.optional_json(INDEX).get("weight_map", {}).values()) or {"model.safetensors"}
         found = {}
         for file in sorted(files):
@@ -95,7 +95,7 @@ class Checkpoint:
                 with safe_open(self.folder / file, "np") as shard:
                     for name in shard.keys():  # noqa: SIM118  (it is no mapping)
                         header, read = shard.get_slice(name), partial(_read, self.folder / file, name)
-                        found[name] = Stored(header.get_dtype(), tuple(header.get_shape()), read)
+                        found[name] = StoredTensor(header.get_dtype(), tuple(header.get_shape()), read)
             except (OSError, SafetensorError) as error:
                 raise Refusal(
                     f"{self.name}: cannot read {file}: {error}. The engine needs safetensors weights; "

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from speccost.core.errors import Refusal
-from speccost.models.checkpoint import OTHER_KINDS, PICKLE, TEXT_FILES, Checkpoint, Stored
+from speccost.models.checkpoint import OTHER_KINDS, PICKLE, TEXT_FILES, Checkpoint, StoredTensor
 from speccost.models.drafter import flattened, head_drafter, kind_of, usual_head
 from speccost.models.families import FAMILIES
 from speccost.models.keys import Keys
@@ -83,10 +83,8 @@ class EagleCheckpoint(Checkpoint):
         # vLLM goes by the class's name, and in speculators' layout by the layer's type.
         is_speculators = "transformer_layer_config" in self.config
         has_qwen_layers = is_speculators or "Qwen3" in str(keys.get("architectures"))
-        fields["qkv_bias"], fields["qk_norm"] = (
-            bool(keys.get("attention_bias")),
-            fields["qk_norm"] and has_qwen_layers,
-        )
+        fields["qkv_bias"] = bool(keys.get("attention_bias"))
+        fields["qk_norm"] = fields["qk_norm"] and has_qwen_layers
         return EagleShape(
             **fields,
             taps=taps,
@@ -112,16 +110,10 @@ class EagleCheckpoint(Checkpoint):
         return [[name for name in super().downloads[0] if name not in TEXT_FILES], [PICKLE]]
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
-        """Under the names that a whole model has."""
-        if (file := self.folder / PICKLE).exists() and not self.has_safetensors:
-            try:
-                pickled = pickled_tensors(file)
-            except ValueError as error:
-                raise Refusal(f"{self.name}: cannot read {PICKLE}: {error}") from None
-            found = {name: Stored(each.types[0], each.shape, each.read) for name, each in pickled.items()}
-        else:
-            found = super().tensors
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The head's tensors, renamed to the names that they would have in a whole model."""
+        is_pickled = (file := self.folder / PICKLE).exists() and not self.has_safetensors
+        found = pickled_tensors(file) if is_pickled else super().tensors
         return {
             name
             if name == UNEMBEDDING

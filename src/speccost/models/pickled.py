@@ -8,10 +8,13 @@ import pickle
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from speccost.core.errors import Refusal
+from speccost.models.checkpoint import StoredTensor
 
 # By torch's name for a storage: the name that safetensors has for it, and NumPy's.
 TYPES = {
@@ -24,26 +27,19 @@ TYPES = {
 }
 
 
-class Pickled(NamedTuple):
-    file: Path
-    member: str
-    types: tuple[str, str]
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+def pickled_tensors(file: Path) -> dict[str, StoredTensor]:
+    """Return the file's tensors by name, or refuse a file that holds anything but plain tensors."""
 
-    def read(self) -> NDArray[Any]:
-        with zipfile.ZipFile(self.file) as archive:
-            data, dtype = archive.read(self.member), np.dtype(self.types[1])
-        strides = [dtype.itemsize * stride for stride in self.strides]
-        return np.ndarray(self.shape, dtype, data, dtype.itemsize * self.offset, strides)
+    def rebuild(storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> StoredTensor:
+        (safetensors_type, numpy_type), key = storage
 
+        def read() -> NDArray[Any]:
+            with zipfile.ZipFile(file) as archive:
+                data, dtype = archive.read(f"{folder}/data/{key}"), np.dtype(numpy_type)
+            byte_strides = [dtype.itemsize * stride for stride in strides]
+            return np.ndarray(shape, dtype, data, dtype.itemsize * offset, byte_strides)
 
-def pickled_tensors(file: Path) -> dict[str, Pickled]:
-    """Raises ValueError for any other file."""
-
-    def rebuild(storage: tuple[str, Any], offset: int, shape: Any, strides: Any, *_: Any) -> Pickled:
-        return Pickled(file, *storage, offset, shape, strides)
+        return StoredTensor(safetensors_type, shape, read)
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -56,12 +52,12 @@ def pickled_tensors(file: Path) -> dict[str, Pickled]:
             raise ValueError(f"it holds {module}.{name}, and only plain tensors are read")
 
         def persistent_load(self, storage: Any) -> Any:
-            return f"{folder}/data/{storage[2]}", storage[1]
+            return storage[1], storage[2]  # its entry of TYPES, and its name in the zip
 
     try:
         with zipfile.ZipFile(file) as archive:
             folder = archive.namelist()[0].partition("/")[0]
             found = Unpickler(archive.open(f"{folder}/data.pkl")).load()
-        return {name: each for name, each in found.items() if isinstance(each, Pickled)}
+        return {name: each for name, each in found.items() if isinstance(each, StoredTensor)}
     except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(str(error)) from None
+        raise Refusal(f"{file.parent}: cannot read {file.name}: {error}. Use a safetensors copy") from None
