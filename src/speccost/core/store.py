@@ -12,11 +12,9 @@ from speccost.core.errors import Refusal
 from speccost.core.files import digest, replacing
 
 FORMAT_VERSION = 2
-VERSION_KEY, DIGEST_KEY, PROVENANCE_KEY = (
-    b"speccost.format_version",
-    b"speccost.digest",
-    b"speccost.provenance",
-)
+VERSION_KEY = b"speccost.format_version"
+DIGEST_KEY = b"speccost.digest"
+PROVENANCE_KEY = b"speccost.provenance"
 
 
 class Stamp(NamedTuple):

@@ -82,9 +82,8 @@ class Cards(Device):
 
     def memory_mib(self) -> float | None:
         found = [None if gpu.is_mig else ask(pynvml.nvmlDeviceGetMemoryInfo, gpu.handle) for gpu in self.gpus]
-        return (
-            None if any(each is None for each in found) else sum(each.used for each in found if each) / 2**20
-        )
+        used = [each.used for each in found if each is not None]
+        return sum(used) / 2**20 if len(used) == len(found) else None
 
     @contextmanager
     def peak_memory(self, is_timed: bool) -> Iterator[Peak]:

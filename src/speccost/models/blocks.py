@@ -52,11 +52,8 @@ def grouped_attention(
 def latent_attention(keys: Keys, picked: int = ANY, has_indexer: bool = False) -> Block:
     keys.skip("num_key_value_heads", "head_dim")
     heads, rank, rotary = map(keys.size, ("num_attention_heads", "kv_lora_rank", "qk_rope_head_dim"))
-    plain, value, query_rank = (
-        keys.size("qk_nope_head_dim"),
-        keys.size("v_head_dim"),
-        keys.count("q_lora_rank"),
-    )
+    plain, value = keys.size("qk_nope_head_dim"), keys.size("v_head_dim")
+    query_rank = keys.count("q_lora_rank")
     matrices = [
         Matrix("self_attn.kv_a_proj_with_mqa", keys.hidden, rank + rotary, 1),
         Matrix("self_attn.kv_b_proj", rank, heads * (plain + value)),

@@ -125,10 +125,8 @@ def qwen_hybrid_moe(keys: Keys) -> Stack:
 def gemma4(keys: Keys) -> Stack:
     heads, kv_heads, size = blocks.head_sizes(keys)
     is_key_value = bool(keys.get("attention_k_eq_v"))
-    global_heads, global_size = (
-        keys.size("num_global_key_value_heads", kv_heads),
-        keys.size("global_head_dim", 512),
-    )
+    global_heads = keys.size("num_global_key_value_heads", kv_heads)
+    global_size = keys.size("global_head_dim", 512)
     second = feed_forward(keys)
     if keys.get("enable_moe_block"):
         inner = keys.size(keys.spelled("moe_intermediate_size", "expert_intermediate_size"))
@@ -162,23 +160,14 @@ def llama4(keys: Keys) -> Stack:
     routed = experts(keys, inner, shared, path="feed_forward.experts")
     dense = feed_forward(keys, "intermediate_size_mlp", "feed_forward")
     with_experts = keys.typed("moe_layers", list) or range(every - 1, keys.layers, every)
-    chunk, kinds = (
-        keys.size("attention_chunk_size", ANY),
-        _layer_types(keys, CHUNKED, keys.size("no_rope_layer_interval", 4)),
-    )
+    chunk = keys.size("attention_chunk_size", ANY)
+    kinds = _layer_types(keys, CHUNKED, keys.size("no_rope_layer_interval", 4))
     if rotated := keys.typed("no_rope_layers", list):
         kinds = keys.each_layer(
             "layer_types", (CHUNKED, FULL), [CHUNKED if each else FULL for each in rotated]
         )
-    return Stack(
-        [
-            (
-                grouped_attention(keys, ANY if kind == FULL else chunk),
-                routed if index in with_experts else dense,
-            )
-            for index, kind in enumerate(kinds)
-        ]
-    )
+    mixers = [grouped_attention(keys, ANY if kind == FULL else chunk) for kind in kinds]
+    return Stack([(mixer, routed if index in with_experts else dense) for index, mixer in enumerate(mixers)])
 
 
 def _dense_then_experts(keys: Keys, mixers: list[Block], mtp_mixer: Block) -> Stack:

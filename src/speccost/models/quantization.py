@@ -13,11 +13,9 @@ from speccost.core.errors import Refusal
 from speccost.models.description import PLAIN, Block, Description, Format, Layer, Matrix
 from speccost.models.keys import Keys
 
-FP8, NVFP4, MXFP4 = (
-    Format("fp8", 1, 8),
-    Format("nvfp4", 1 / 2 + 1 / 16, 4),
-    Format("mxfp4", 1 / 2 + 1 / 32, 8),
-)
+FP8 = Format("fp8", 1, 8)
+NVFP4 = Format("nvfp4", 1 / 2 + 1 / 16, 4)
+MXFP4 = Format("mxfp4", 1 / 2 + 1 / 32, 8)
 NEVER = ("router", "mlp.shared_expert_gate", "self_attn.indexer.weights_proj")
 PREFIXES = ("model", "model.language_model", "language_model.model", "backbone")
 EVERY = "*"

@@ -25,10 +25,10 @@ class Sample(NamedTuple):
     inner_margin: float | None = None  # as a share of the value, from the scatter inside its window
 
 
-def _squares(samples: Sequence[Sample]) -> float:
+def _log_deviations(samples: Sequence[Sample]) -> list[float]:
     logs = [math.log(each.value) for each in samples]
     centre = fmean(logs)
-    return sum((each - centre) ** 2 for each in logs)
+    return [each - centre for each in logs]
 
 
 class Scatter:
@@ -38,13 +38,10 @@ class Scatter:
         for samples in cells:
             if (count := len(samples)) > 1:
                 freedom += count - 1
-                self._squares += _squares(samples)
-                centre, unbias = (
-                    fmean(math.log(each.value) for each in samples),
-                    math.sqrt(count / (count - 1)),
-                )
-                for each in samples:
-                    residuals[each.process].append((math.log(each.value) - centre) * unbias)
+                deviations = _log_deviations(samples)
+                self._squares += sum(each**2 for each in deviations)
+                for sample, deviation in zip(samples, deviations, strict=True):
+                    residuals[sample.process].append(deviation * math.sqrt(count / (count - 1)))
         self._freedom, self._one_visit = freedom, 0.0
         if not freedom:
             return
@@ -63,7 +60,7 @@ class Scatter:
         """Half the 95% interval of the logarithm of these visits' mean. None for fewer than two."""
         if (count := len(samples)) < 2 or not self._freedom:
             return None
-        squares, freedom = _squares(samples), count - 1
+        squares, freedom = sum(each**2 for each in _log_deviations(samples)), count - 1
         others = max(self._freedom - freedom, 1)
         stands_out = (
             squares / freedom > f_quantile(freedom, others, STANDS_OUT) * (self._squares - squares) / others
