@@ -10,12 +10,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from speccost.config.settings import Measure
 from speccost.core.errors import Disturbed, Refusal, Vacuous
 from speccost.core.record import Reading, Result
 from speccost.devices.cpu import Cpu, Rapl, require_memory, usable_cores
+from speccost.devices.device import Device
 from speccost.devices.idle import idle_watts
 from speccost.devices.meter import add_readings, joules_over, open_meter, watch
 from speccost.subjects.local import add_joules
+from speccost.subjects.turns import Steps, Visitor
+from speccost.timing.window import StoppingRule
 
 
 class Card:
@@ -100,6 +104,25 @@ def test_the_drafts_joules_come_from_its_own_window():
         {"counter": 0.6},
         "window",
     )
+
+
+@pytest.mark.parametrize("tick_s", [0, 0.1])
+def test_drafting_is_metered_alone_in_a_cells_first_visit(tick_s):
+    drafts = []
+
+    def step(stages):
+        with stages.measure("verify"):
+            time.sleep(0.001)
+        return 1
+
+    def make(depth):
+        return Steps(step, draft_alone=(lambda: drafts.append(time.sleep(0.001))) if depth else None)
+
+    sensor = SimpleNamespace(tick_s=tick_s, least_s=0, joules=time.perf_counter, watts=lambda: None)
+    rule = StoppingRule(min_steps=1, max_seconds=0.02, min_seconds=0.02)
+    visit, _ = Visitor(make, 1, Device({}, [sensor]), Measure(warmup_seconds=0), rule).visit(1)
+    (reading,) = visit.result.readings["draft"]
+    assert drafts and reading.seconds >= 0.02 and reading.counter_j > 0
 
 
 def test_rapl_sums_packages_and_memory_across_a_wrap(tmp_path):
