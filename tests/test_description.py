@@ -195,7 +195,7 @@ def test_a_nested_config_takes_the_outer_quantization_and_names_its_experts():
         (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq bits 3"),
         (LLAMA | {"quantization_config": compressed("int", 8, None)}, "int8"),
         (LLAMA | {"quantization_config": NVIDIA_FP8 | {"kv_cache_quant_algo": "NVFP4"}}, "KV cache"),
-        (configs.NEMOTRON | {"quantization_config": MIXED}, "no matrix that is understood"),
+        (configs.NEMOTRON | {"quantization_config": MIXED}, "matches no known weight matrix"),
         (EAGLE3, "a drafter's head"),
     ],
 )

@@ -18,7 +18,7 @@ GATED, UNGATED = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")
 
 
 def head_sizes(keys: Keys) -> tuple[int, int, int]:
-    """Query heads, KV heads, and the size of each."""
+    """Return the number of query heads, the number of KV heads, and the size of a head."""
     heads = keys.size("num_attention_heads")
     return heads, keys.size("num_key_value_heads", heads), keys.size("head_dim", keys.hidden // heads)
 
@@ -125,7 +125,7 @@ def experts(
     names: tuple[str, ...] = GATED,
     width: int | None = None,
 ) -> Block:
-    """`shared` are the matrices beside them, which every row passes through."""
+    """Return a mixture-of-experts block. `shared` are the matrices beside the experts, which every token uses."""
     routing = Routing(
         keys.size(keys.spelled("num_experts", "num_local_experts", "n_routed_experts")),
         keys.size(keys.spelled("num_experts_per_tok", "experts_per_token", "top_k_experts")),

@@ -24,7 +24,7 @@ QUANT_FILE = "hf_quant_config.json"
 FILES = [*TEXT_FILES, QUANT_FILE, "additional_chat_templates/tool_use.jinja", INDEX, "model*.safetensors"]
 PICKLE = "pytorch_model.bin"  # read only for a head
 FLOATS = ("BF16", "F16", "F32")
-OTHER_KINDS = "To measure it as it is, use `kind: server`; to price it without running it, `kind: prediction`"
+OTHER_KINDS = "Use `kind: server` to measure it on a server, or `kind: prediction` to estimate its cost"
 
 
 class StoredTensor(NamedTuple):
@@ -70,7 +70,7 @@ class Checkpoint:
             raise Refusal(f"{self.name}: {error}. {OTHER_KINDS}") from None
 
     def files(self) -> list[Path]:
-        """Those that the engine may read."""
+        """Return the model's files that the engine may read."""
         names = FILES if self.has_safetensors else [*FILES, PICKLE]
         return sorted({self.config_file, *(file for name in names for file in self.folder.glob(name))})
 
@@ -79,7 +79,7 @@ class Checkpoint:
 
     @property
     def downloads(self) -> list[list[str]]:
-        """The files to ask the hub for, and those to ask for next while no safetensors have come."""
+        """Lists of file patterns, which are downloaded in order until one has brought safetensors."""
         return [FILES]
 
     @property
@@ -99,7 +99,7 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise Refusal(
                     f"{self.name}: cannot read {file}: {error}. The engine needs safetensors weights; "
-                    "`weights: random` prices a model without them"
+                    "to measure without them, set `weights: random`"
                 ) from None
         return found
 
@@ -125,7 +125,7 @@ def _read(file: Path, name: str) -> NDArray[Any]:
 
 
 def local(name: str) -> Checkpoint | None:
-    """The folder or shipped shape of this name, if there is one."""
+    """Return the model folder or the shipped shape of this name, or None if there is neither."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return Checkpoint(name, folder / "config.json")
@@ -134,19 +134,19 @@ def local(name: str) -> Checkpoint | None:
 
 
 def cached(name: str) -> Checkpoint:
-    """A model that `fetch` has brought, found without the network."""
+    """Return a model that is local or already in the Hugging Face cache, without using the network."""
     if found := local(name):
         return found
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json")
     if not isinstance(config, str):
-        raise Refusal(f"{name} is no longer in the Hugging Face cache. Fetch it again: snakemake -R sweep")
+        raise Refusal(f"{name} is no longer in the Hugging Face cache. Fetch it again: speccost -R sweep")
     return Checkpoint(name, Path(config), revision=Path(config).parent.name)
 
 
 def fetch_config(name: str) -> Checkpoint:
-    """Only config.json and hf_quant_config.json, whatever the architecture."""
+    """Download only config.json and hf_quant_config.json, whether or not the architecture is supported."""
     if found := local(name):
         return found
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -176,9 +176,9 @@ def _fetch_quant_file(model: Checkpoint) -> None:
         # A download that brought the weights would have brought this file.
         elif not any(model.folder.glob("*.safetensors")):
             raise Refusal(
-                f"{model.name}: the hub did not say whether it has {QUANT_FILE}, which may be all that marks it as "
-                f"quantized ({type(error).__name__}). Run once with the hub in reach, "
-                f"or name its folder: {model.folder}"
+                f"{model.name}: cannot tell whether it is quantized, since the request to Hugging Face for "
+                f"{QUANT_FILE} failed ({type(error).__name__}). Run once with network access, "
+                f"or give its folder in place of its name: {model.folder}"
             ) from None
 
 
@@ -191,7 +191,9 @@ def fetch(name: str, weights: bool) -> Checkpoint:
 
 def fetch_weights(model: Checkpoint) -> None:
     if model.folder == SHAPES:
-        raise Refusal(f"{model.name} is a shipped shape and has no checkpoint: set `weights: random`")
+        raise Refusal(
+            f"{model.name} is a shipped shape, which has sizes but no weights: set `weights: random`"
+        )
     if not model.revision:
         return
     from huggingface_hub import snapshot_download

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from speccost.models.routing import Routing
 
-ANY = 1 << 30  # as a window, no limit; as a split, over any number of GPUs
+ANY = 1 << 30  # stands for no limit, on a window, a depth or a split over GPUs
 
 
 class Format(NamedTuple):
     name: str
     bytes: float  # of one weight, with its share of the scales
-    activation_bits: int  # what it is multiplied in, on a card that can
+    activation_bits: int  # the precision of its products, on a card that supports it
 
 
 PLAIN = Format("none", 2, 16)
@@ -48,7 +48,7 @@ class Attention(NamedTuple):
 
 
 class State(NamedTuple):
-    """What a recurrent block keeps of one sequence, however long."""
+    """The state that a recurrent block keeps for one sequence, whatever its length."""
 
     heads: int
     values: int
@@ -89,7 +89,7 @@ class Description:
 
     @cached_property
     def parameters(self) -> int:
-        """Without the MTP modules."""
+        """The number of weights, not counting the MTP modules."""
         matrices = [(matrix, block.copies(matrix)) for block in self.blocks for matrix in block.matrices]
         if self.head:
             matrices.append((self.head, 1))
@@ -101,7 +101,7 @@ class Description:
 
     @cached_property
     def quantization(self) -> str:
-        """The narrowest format in it."""
+        """The name of the narrowest weight format among the model's layers."""
         return min(self.formats, key=lambda format: (format.bytes, format.name)).name
 
     @cached_property
@@ -110,7 +110,7 @@ class Description:
 
     @cached_property
     def mixers(self) -> int:
-        """Blocks that look at earlier tokens."""
+        """The number of blocks that look at earlier tokens, by attention or a recurrent state."""
         return sum(bool(block.attention or block.state) for block in self.blocks)
 
     @cached_property
@@ -124,7 +124,7 @@ class Description:
         return found
 
     def splits_over(self, gpus: int) -> bool:
-        """KV heads may be fewer than the GPUs, which then hold copies."""
+        """Return whether tensor parallelism over `gpus` is possible. GPUs beyond the KV heads hold copies."""
         attention = [each for block in self.blocks for each in block.attention if not each.is_indexer]
         heads = [each.heads for each in attention] + [each.state.heads for each in self.blocks if each.state]
         return all(count % gpus == 0 for count in heads) and all(

@@ -55,7 +55,7 @@ class Drafter:
 
 
 def drafter_for(name: str, target: Description) -> Drafter:
-    """`name` is ngram, mtp, a kind of head for one of the usual shape, or a model as a subject names it."""
+    """Return the drafter that `name` stands for: ngram, mtp, a kind of head such as eagle3, or a model."""
     if (word := name.lower()) == "ngram":
         return Drafter("ngram", {})
     if word == "mtp":
@@ -67,7 +67,7 @@ def drafter_for(name: str, target: Description) -> Drafter:
         if abs((model := found.description).vocab - target.vocab) > VOCAB_PADDING:
             raise Refusal(
                 f"{name} has another tokenizer: {model.vocab} tokens against the target's {target.vocab}. "
-                "Take a small model of the target's family"
+                "Use a small model of the target's family"
             )
         return Drafter("model", {"body": model})
     try:
@@ -77,7 +77,7 @@ def drafter_for(name: str, target: Description) -> Drafter:
 
 
 def kind_of(found: checkpoint.Checkpoint, target_hidden: int) -> str | None:
-    """Of head, or None for a whole model."""
+    """Return which kind of head the checkpoint is, or None if it is a whole model."""
     # No language model has one layer of its target's width, but the first EAGLE heads say nothing more.
     is_thin = (found.config.get("num_hidden_layers"), found.config.get("hidden_size")) == (1, target_hidden)
     return head_kind(found.config, found.name) or ("eagle" if is_thin else None)
@@ -108,7 +108,7 @@ def _mtp(target: Description) -> Drafter:
 
 
 def usual_head(kind: str, target: Description) -> dict[str, Any]:
-    """As the published heads are: the target's own layer if that is a plain one, and else one of like width."""
+    """Return the config.json of a typical head: the target's own layer if that is plain, or one as wide."""
     is_block, hidden = kind in BLOCK_KINDS, target.hidden
     first = next((each for block in target.blocks for each in block.attention), None)
     heads, kv_heads, size = max(hidden // 1024, 1) * 8, 8, 128
@@ -139,17 +139,17 @@ def head_drafter(
 ) -> Drafter:
     if kind not in USUAL:
         raise Refusal(
-            "an assistant that reads the target's cache is not understood. Measure it with `kind: server`"
+            "an assistant head, which shares the target's KV cache, is not supported. Measure it with `kind: server`"
         )
     config = flattened(config)
     if (family := config.get("model_type")) not in ("llama", "qwen2", "qwen3", "mistral"):
-        raise Refusal(f"a head with layers of architecture {family!r} is not understood")
+        raise Refusal(f"a head of architecture {family!r} is not supported. Measure it with `kind: server`")
     keys = Keys(FAMILIES[family].defaults | config)
     keys.skip(*NESTED, "transformer_layer_architecture", "use_aux_hidden_state")
     keys.skip("confidence_head_alpha", "confidence_head_with_markov", "enable_confidence_head")
     for key, known in (("attention_mode", "gqa"), ("markov_head_type", "vanilla")):
         if keys.get(key, known) != known:
-            raise Refusal(f"{key} {keys.get(key)!r} is not understood")
+            raise Refusal(f"{key} {keys.get(key)!r} is not supported. Measure it with `kind: server`")
     if keys.get("projector_type") == "dspark":
         kind = "dspark"
     elif kind == "eagle3" and (
@@ -188,7 +188,7 @@ def head_drafter(
 
 
 def _check_target(keys: Keys, target: Description) -> int:
-    """Gives how many of the target's layers the head reads, or 0 if it does not say."""
+    """Refuse a head made for another target. Return how many layers it reads, or 0 if it does not say."""
     layers = len(target.layers)
     taps = keys.typed(
         keys.spelled("target_layer_ids", "eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids"),
@@ -208,6 +208,6 @@ def _check_target(keys: Keys, target: Description) -> int:
     if faults:
         raise Refusal(
             f"the head was made for another target: {faults[0]}. "
-            f"Name the target's own head, or one of {', '.join(USUAL)} for a head of the usual shape"
+            f"Set `draft` to a head that was trained for this target, or for a typical one to {', '.join(USUAL)}"
         )
     return len(taps)

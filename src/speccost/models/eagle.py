@@ -19,7 +19,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 
 @dataclass(frozen=True)
 class EagleShape(Shape):
-    """Its `vocab` is that of its drafts, and its first layer's attention reads two hidden states."""
+    """The sizes of a head. `vocab` is the draft vocabulary, and the first attention reads two hidden states."""
 
     taps: tuple[int, ...]  # the target's layers whose inputs it reads
     target_hidden: int
@@ -30,7 +30,7 @@ class EagleShape(Shape):
 
     @property
     def intake_weights(self) -> int:
-        """Those that reduce the taps to one hidden state, once a step."""
+        """The number of weights that reduce the target's tapped layers to one hidden state, once a step."""
         return len(self.taps) * self.target_hidden * self.hidden
 
     @property
@@ -125,20 +125,22 @@ class EagleCheckpoint(Checkpoint):
 def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
     keys, nested = Keys(config), Keys(Keys(config).typed("eagle_config", dict))
     if keys.get("aux_hidden_state_layer_ids"):
-        raise Refusal(f"vLLM does not read aux_hidden_state_layer_ids. Name the layers' inputs in {TAPS}")
+        raise Refusal(
+            f"vLLM does not read aux_hidden_state_layer_ids. In config.json, list the layers in {TAPS}"
+        )
     outputs = keys.typed("target_layer_ids", list) or nested.typed(TAPS, list)
     taps = sorted(keys.typed(TAPS, list) or [layer + 1 for layer in outputs] or [2, layers // 2, layers - 3])
     if len(set(taps)) < len(taps) or taps[0] < 0 or taps[-1] > layers:
-        raise Refusal(f"it reads layers {taps}, which must be different ones of the target's {layers}")
+        raise Refusal(f"the head reads layers {taps}, which must be different ones, from 0 to {layers}")
     return tuple(taps)
 
 
 def _other_head(kind: str) -> str:
-    return f"of the heads, the engine runs EAGLE-3 and not {kind}. {OTHER_KINDS}"
+    return f"a head for the engine must be EAGLE-3 and not {kind}. {OTHER_KINDS}"
 
 
 def as_drafter(found: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """A head gets its target, without which it has no shape."""
+    """Return a whole draft model as it is, and a head joined to the target that it takes its sizes from."""
     if not (kind := kind_of(found, target.shape.hidden)):
         return found
     if kind != USUAL:

@@ -10,7 +10,7 @@ GGUF_HEAD_BYTES = 1 << 16  # the architecture's keys come before the tokenizer's
 
 
 def may_have_experts(name: str | None) -> bool:
-    """False only for a model that is on this machine, is understood, and has none.
+    """Return False only if the model is on this machine, is of a known architecture, and has no experts.
 
     `name` is a folder, a file or a hub name.
     """

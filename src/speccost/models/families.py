@@ -1,4 +1,4 @@
-"""The layers of each architecture that is understood, by its `model_type`."""
+"""The layers of each architecture that is supported, by its `model_type`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ def minimax(keys: Keys) -> Stack:
         kind != 1 for kind in keys.typed("attn_type_list", list)
     ):
         raise Refusal(
-            "lightning attention (attn_type_list) and deep MTP (mtp_transformer_layers) are not understood"
+            "lightning attention (attn_type_list) and deep MTP (mtp_transformer_layers) are not supported"
         )
     keys.skip("use_mtp", "mlp_intermediate_size")
     return mixtral(keys)
@@ -231,7 +231,7 @@ def nemotron_h(keys: Keys) -> Stack:
         kinds = [words.get(str(kind), str(kind)) for kind in keys.typed(listed, list)]
         kinds = list(keys.typed(pattern, str)) or kinds
         if unknown := set(kinds) - set(builders):
-            raise Refusal(f"{keys.spelled(pattern, listed)} has {min(unknown)!r}, which is not understood")
+            raise Refusal(f"{keys.spelled(pattern, listed)} has {min(unknown)!r}, which is not supported")
         return [builders[kind](keys) for kind in kinds]
 
     layers: list[Layer] = [(block,) for block in read("hybrid_override_pattern", "layers_block_type")]
@@ -241,7 +241,7 @@ def nemotron_h(keys: Keys) -> Stack:
 
 
 class Family(NamedTuple):
-    class_name: str  # less ForCausalLM
+    class_name: str  # without the suffix ForCausalLM
     stack: Callable[[Keys], Stack]
     defaults: dict[str, Any] = {}  # noqa: RUF012  (what transformers assumes where config.json is silent)
 

@@ -20,7 +20,7 @@ def _config(name: str, download: bool) -> dict[str, Any]:
 
 
 def drafter_kind(name: str, download: bool = False) -> str:
-    """One of BUILT_IN or keys.HEADS, or "model". It goes by config.json, and where that does not tell, by the name."""
+    """Return one of BUILT_IN or keys.HEADS, or "model", judging by config.json or else by the name."""
     if name in BUILT_IN:
         return name
     config = {} if name.lower().endswith(".gguf") else _config(name, download)

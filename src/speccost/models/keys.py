@@ -1,4 +1,4 @@
-"""The keys of a config.json. One that nothing read, and whose name suggests a size, stops the pricing."""
+"""Reads a config.json, and refuses one with an unread key whose name suggests that it changes the cost."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from speccost.core.errors import Refusal
 
 MOST_LAYERS = 4096
-# A later one's mark may appear in an earlier one.
+# The first match wins, since one name may contain another, as eagle3 does eagle.
 HEADS = ("dspark", "dflash", "eagle3", "eagle", "assistant")
 
 SIZE_WORDS = re.compile(
@@ -33,7 +33,7 @@ FEATURES = {
 
 
 def head_kind(config: dict[str, Any], name: str = "") -> str | None:
-    """One of HEADS, or None for a whole model. Where config.json does not tell, the name may."""
+    """Return one of HEADS, or None for a whole model, judging by config.json or else by the name."""
     marks = [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
     # The EAGLE authors' heads call themselves plain Llamas, of one layer.
     marks += ["eagle3"] if "draft_vocab_size" in config else []
@@ -53,7 +53,7 @@ class Keys:
         return default if self._config.get(key) is None else self._config[key]
 
     def skip(self, *keys: str) -> None:
-        """They repeat what other keys say, or the architecture does not use them."""
+        """Mark keys as read, because they repeat other keys or the architecture does not use them."""
         self._read.update(keys)
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -72,11 +72,11 @@ class Keys:
         return self.size(key, 0, least=0)
 
     def spelled(self, *spellings: str) -> str:
-        """The first of them that is there."""
+        """Return the first of these names that the config has, or the first of all if it has none."""
         return ([key for key in spellings if self.get(key) is not None] or spellings)[0]
 
     def typed(self, key: str, kind: type) -> Any:
-        """A list, mapping or text, empty if it is absent."""
+        """Return a value that must be a list, a dict or a str, as `kind` says. An absent one is empty."""
         if not isinstance(value := self.get(key, kind()), kind):
             raise Refusal(f"config.json needs a {kind.__name__} for {key}, not {value!r}")
         return value
@@ -88,19 +88,19 @@ class Keys:
     @property
     def layers(self) -> int:
         if (layers := self.size("num_hidden_layers")) > MOST_LAYERS:
-            raise Refusal(f"num_hidden_layers is {layers}, and at most {MOST_LAYERS} are taken")
+            raise Refusal(f"num_hidden_layers is {layers}, and at most {MOST_LAYERS} are supported")
         return layers
 
     def each_layer(self, key: str, known: Collection[str], default: list[str]) -> list[str]:
         kinds = list(self.typed(key, list)) or default
         if unknown := [kind for kind in kinds if not isinstance(kind, str) or kind not in known]:
-            raise Refusal(f"{key} has {unknown[0]!r}, which is not understood")
+            raise Refusal(f"{key} has {unknown[0]!r}, which is not supported; these are: {', '.join(known)}")
         if len(kinds) < self.layers:
             raise Refusal(f"{key} lists {len(kinds)} layers, but num_hidden_layers is {self.layers}")
         return kinds[: self.layers]
 
     def features(self) -> list[str]:
-        """Those of FEATURES that the model has."""
+        """Return the unsupported features, of those in FEATURES, that the model has."""
         return [f"{feature} ({key})" for key, feature in FEATURES.items() if self._config.get(key)]
 
     def refuse_unread(self) -> None:
@@ -109,6 +109,4 @@ class Keys:
             key for key in unread if SIZE_WORDS.search(key) and not HARMLESS.search(key)
         ]
         if odd:
-            raise Refusal(
-                f"config.json has {', '.join(odd)}, which may change its cost and is not understood"
-            )
+            raise Refusal(f"config.json has {', '.join(odd)}, which may change the cost and is not supported")

@@ -51,12 +51,12 @@ class Scheme(NamedTuple):
 
 def _unknown(what: str, value: Any) -> Refusal:
     return Refusal(
-        f"it is quantized with {what} {value!r}, which is not understood; FP8, INT4, NVFP4 and MXFP4 are"
+        f"it is quantized with {what} {value!r}, which is not supported; FP8, INT4, NVFP4 and MXFP4 are"
     )
 
 
 def read_scheme(config: Keys, quant_file: dict[str, Any]) -> Scheme:
-    """hf_quant_config.json comes first, as it does in the servers."""
+    """Return how the model is quantized. hf_quant_config.json overrides config.json, as it does in servers."""
     keys = Keys(config.typed(key := config.spelled("quantization_config", "compression_config"), dict))
     if quant_file:
         return _modelopt(Keys(Keys(quant_file).typed("quantization", dict) or quant_file))
@@ -129,7 +129,7 @@ def _compressed_tensors(keys: Keys) -> Scheme:
 
 
 def _matcher(patterns: Iterable[Any]) -> Callable[[list[str]], bool]:
-    """A pattern is `re:` and a regular expression, or whole parts of a dotted name with * for anything."""
+    """Return a test of layer names. A pattern is `re:` and a regex, or parts of a dotted name with * wildcards."""
     parts = set()
     for pattern in map(str, patterns):
         plain = re.escape(pattern).replace(r"\*", ".*")
@@ -141,7 +141,7 @@ def _matcher(patterns: Iterable[Any]) -> Callable[[list[str]], bool]:
     try:
         compiled = re.compile("|".join(sorted(parts)) or "(?!)")
     except re.error as error:
-        raise Refusal(f"its quantization names layers by a faulty regular expression: {error}") from None
+        raise Refusal(f"its quantization config has an invalid regular expression: {error}") from None
     return lambda names: any(map(compiled.search, names))
 
 
@@ -190,12 +190,12 @@ def quantized(model: Description, scheme: Scheme) -> Description:
     kinds = {re.sub(r"\d+", "", str(name)): name for names in scheme.targets.values() for name in names[::-1]}
     for kind, name in kinds.items():
         if not UNPRICED.search(kind) and not _matcher([name])(seen):
-            raise Refusal(f"its quantization names {name!r}, which is no matrix that is understood")
+            raise Refusal(f"its quantization config names {name!r}, which matches no known weight matrix")
     return model
 
 
 def requantized(model: Description, name: str) -> Description:
-    """As that format is usually shipped: in a model with experts, FP4 leaves attention at 16 bits."""
+    """Return the model as it is usually shipped in this format: with experts, FP4 leaves attention at 16 bits."""
     spares_mixers = name.endswith("fp4") and model.has_experts
 
     def format_of(path: str, block: Block, matrix: Matrix) -> Format:

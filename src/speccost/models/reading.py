@@ -1,4 +1,4 @@
-"""Turns config.json and hf_quant_config.json into a description, or refuses by the name of what is in the way."""
+"""Turns config.json and hf_quant_config.json into a Description, or refuses and names what is not supported."""
 
 from typing import Any
 
@@ -13,25 +13,28 @@ OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "compression_config"
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's keys, with its architecture's defaults."""
+    """Return the language model's part of config.json, with its architecture's defaults filled in."""
     inner: dict[str, Any] = Keys(config).typed("text_config", dict)
     text = {key: config[key] for key in OUTER_KEYS if key in config} | inner if inner else config
     family = FAMILIES.get(str(text.get("model_type")))
     if family is None or (inner and config.get("model_type") not in WRAPPERS):
         features = " and ".join(Keys(text).features())
         raise Refusal(
-            f"architecture {config.get('model_type')!r} is not understood"
+            f"architecture {config.get('model_type')!r} is not supported"
             + (f": it has {features}" if features else f"; these are: {', '.join(FAMILIES)}")
         )
     for name in Keys(text).typed("architectures", list):
         if str(name).lower() != f"{family.class_name}ForCausalLM".lower():
-            raise Refusal(f"architecture {name!r} is not understood; {family.class_name}ForCausalLM is")
+            raise Refusal(f"architecture {name!r} is not supported; {family.class_name}ForCausalLM is")
     return family.defaults | text
 
 
 def describe(config: dict[str, Any], quant_file: dict[str, Any] | None = None, name: str = "") -> Description:
     if kind := head_kind(config, name):
-        raise Refusal(f"it is a drafter's head ({kind}, {config.get('architectures')}) and not a whole model")
+        raise Refusal(
+            f"it is a drafter's head ({kind}, {config.get('architectures')}) and not a whole model. "
+            "Give it as `draft`, not as `target`"
+        )
     keys = Keys(text := text_config(config))
     stack = FAMILIES[text["model_type"]].stack(keys)
     vocab = keys.size("vocab_size")
@@ -52,7 +55,7 @@ def describe(config: dict[str, Any], quant_file: dict[str, Any] | None = None, n
 
 
 def _limit(keys: Keys) -> int:
-    """YaRN is often switched on without raising max_position_embeddings."""
+    """Return the longest context. YaRN is often switched on without raising max_position_embeddings."""
     scaling = Keys(keys.typed(keys.spelled("rope_scaling", "rope_parameters"), dict))
     factor, limit = scaling.get("factor", 1), keys.size("max_position_embeddings", ANY)
     if "yarn" in (scaling.get("rope_type"), scaling.get("type")) and isinstance(factor, int | float):

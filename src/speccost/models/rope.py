@@ -42,7 +42,9 @@ class Rope:
             raise Refusal(f"RoPE scaling {scheme!r} is not supported; the engine knows {', '.join(KEYS)}")
         harmless = {key for key, value in given.items() if value is None or HARMLESS.get(key) == value}
         if odd := (given.keys() - COMMON_KEYS - harmless - {"attn_factor"}) ^ KEYS[scheme]:
-            raise Refusal(f"RoPE scaling {scheme!r}: missing or unsupported: {', '.join(sorted(odd))}")
+            raise Refusal(
+                f"RoPE scaling {scheme!r} has keys that are missing or unsupported: {', '.join(sorted(odd))}"
+            )
         return cls(
             scheme=scheme,
             theta=float(given.get("rope_theta") or config.get("rope_theta") or 10000),
@@ -53,7 +55,7 @@ class Rope:
         )
 
     def table(self, head_dim: int, positions: int) -> NDArray[np.float32]:
-        """One row a position: the cosines of its pairs, then their sines."""
+        """Return one row for each position, with the cosines of its pairs and then their sines."""
         pair = np.arange(head_dim // 2)
         speed = self.theta ** (-2 * pair / head_dim)
         slowed: Any = float(self.scheme == "linear")

@@ -57,17 +57,17 @@ class Shape:
 
     @property
     def qkv(self) -> int:
-        """Columns of the fused query, key and value product."""
+        """The number of columns in the fused query, key and value product."""
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
     def expert_weights(self) -> int:
-        """Matrix elements of one expert in every layer."""
+        """The number of weights in one expert, summed over all layers."""
         return 3 * self.layers * self.hidden * self.inner if self.routing else 0
 
     @property
     def streamed_weights(self) -> int:
-        """Matrix elements that every pass reads, so without experts. The input embedding is only looked up."""
+        """The number of weights that every pass reads. That leaves out the experts and the input embedding."""
         second = self.routing.experts if self.routing else 3 * self.inner
         return self.hidden * (self.layers * (self.qkv + self.heads * self.head_dim + second) + self.vocab)
 
@@ -81,7 +81,7 @@ class Shape:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     def workload(self) -> dict[str, int]:
-        """The counts that a roofline needs."""
+        """Return the counts that a roofline needs."""
         counts = {
             "streamed_weights": self.streamed_weights,
             "stored_weights": self.stored_weights,
@@ -94,7 +94,7 @@ class Shape:
 
 
 def fields_of(model: Description, config: dict[str, Any]) -> dict[str, Any]:
-    """A Shape's, from a config that has its architecture's defaults."""
+    """Return the fields of a Shape. `config` must have its architecture's defaults filled in."""
     _refuse_unsupported(model, config)
     keys, family = Keys(config), config["model_type"]
     heads, kv_heads, head_dim = head_sizes(keys)
@@ -108,7 +108,9 @@ def fields_of(model: Description, config: dict[str, Any]) -> dict[str, Any]:
     second = model.blocks[-1]
     inner, routing = second.matrices[-1].inputs, second.routing
     if routing and (routing.experts > MOST_EXPERTS or routing.chosen > MOST_CHOSEN):
-        raise Refusal(f"the engine takes at most {MOST_EXPERTS} experts, and {MOST_CHOSEN} for a token")
+        raise Refusal(
+            f"the engine runs at most {MOST_EXPERTS} experts, with at most {MOST_CHOSEN} for a token"
+        )
     if routing and (inner % EXPERT_MULTIPLE or model.hidden % EXPERT_MULTIPLE):
         raise Refusal(f"with experts, the hidden and inner sizes must be multiples of {EXPERT_MULTIPLE}")
     return {

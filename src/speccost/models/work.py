@@ -32,6 +32,8 @@ class Work(NamedTuple):
 
 
 class Shard:
+    """The part of a model that one GPU holds under tensor parallelism."""
+
     def __init__(self, model: Description, gpus: int = 1, cache_bytes: float = 2) -> None:
         self.model, self.gpus, self.cache_bytes = model, gpus, cache_bytes
         blocks = model.blocks
@@ -56,7 +58,7 @@ class Shard:
         return max(attention.kv_heads / self.gpus, 1) * attention.cached * size
 
     def sequence_bytes(self, context: float, drafts: int = 0) -> float:
-        """What one sequence holds. Each draft needs its own copy of a recurrent state."""
+        """Return the bytes of one sequence's KV cache and recurrent state. Each draft needs a copy of the state."""
         cache = sum(
             count * self._token_bytes(each) * min(context, each.window)
             for each, count in self._attention.items()
