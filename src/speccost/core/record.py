@@ -1,7 +1,7 @@
 """The cell record: what every subject yields and every table is built from.
 
-The raw samples are the file's rows. The rest is its provenance. Format 1 had no visits: such a record, like
-an imported one, is a single window with no reference.
+A cell is one batch width n at one draft depth k. Its Parquet file has the raw samples as rows, and the rest as
+metadata. Format 1 had no visits: such a record, like an imported one, is a single window with no k=0 reference.
 """
 
 import re
@@ -28,7 +28,7 @@ SAMPLES = pa.schema(
         "sample": pa.int64(),
         "stage": pa.string(),  # "step" is the whole step
         "ms": pa.float64(),  # per step
-        "steps": pa.int64(),  # that the sample covers
+        "steps": pa.int64(),  # how many steps the sample covers
         "tokens": pa.int64(),  # emitted by the whole batch, on the rows of stage "step"
     }
 )
@@ -62,7 +62,7 @@ class Part(BaseModel):
 
 
 class Reading(Part):
-    """One sensor over one window. An instrument that it lacks is None."""
+    """The joules that one sensor counted over one window. They are None for an instrument that it lacks."""
 
     seconds: float
     counter_j: float | None
@@ -78,15 +78,17 @@ class Telemetry(Part):
     throttle_reasons: str | None = None
     peak_memory_mib: float | None = None
     contention: float | None = None
-    stalled_share: float | None = None  # of the turns, left out
+    stalled_share: float | None = (
+        None  # of the turns, that were left out because another program stalled them
+    )
     context_tokens: float | None = None
     experts_touched: float | None = None  # by a step, in one layer of the target
     eager_steps: int | None = None
-    api_lag: float | None = None  # the time in which a server delivered its steps, over its engine's
+    api_lag: float | None = None  # the time that a server took to deliver its steps, over its engine's time
 
     @classmethod
     def of(cls, parts: Sequence["Telemetry"]) -> Self:
-        """Of several windows together."""
+        """Combine the telemetry of several windows. A field takes their mean, unless `combine` names it."""
         combine: dict[str, Callable[[list[Any]], Any]] = {
             "peak_memory_mib": max,
             "contention": max,
@@ -120,9 +122,9 @@ class Result(Part):
 
 
 class Prefill(Part):
-    """Of one prompt at a time."""
+    """The cost of prefilling one prompt, with no other prompt beside it."""
 
-    length: int  # that was aimed at
+    length: int  # the tokens that were asked for; `tokens` is what the prompt came to
     tokens: float
     ms: float  # to the first token
     stall_ms: float | None = None  # that a decoding sequence loses to it
@@ -130,7 +132,7 @@ class Prefill(Part):
 
 
 class Visit(Part):
-    """One window on a cell, in one process, and the window of its k=0 reference."""
+    """One measurement of a cell in one process, with that of the k=0 reference which it is compared with."""
 
     result: Result
     reference: Result | None = None
@@ -138,7 +140,7 @@ class Visit(Part):
     ratio_margin: float | None = None  # of the step over the reference's, as a share, from inside the window
     prefill: list[Prefill] | None = None  # where it was measured beside this cell
     process: str = ""
-    run: dict[str, Any] = {}  # host, card, time: free to differ
+    run: dict[str, Any] = {}  # host, card and time, which may differ between visits
 
 
 class Cell(Part):
@@ -151,7 +153,7 @@ class Cell(Part):
     run: dict[str, Any] = {}
     digest: str = ""
     generation: int = 0  # raised by measuring everything again; a table holds only one
-    content: str = Field("", exclude=True)  # of the file that it was read from
+    content: str = Field("", exclude=True)  # a digest of the file that it was read from
 
 
 @dataclass

@@ -5,12 +5,12 @@ from itertools import accumulate
 
 
 def runs_of(matched: Sequence[bool]) -> list[int]:
-    """For a drafter that proposes the same token at a position wherever the step began."""
+    """Return the run of matches from each position, for a drafter whose draft there is the same in any step."""
     return list(accumulate(reversed(matched), lambda run, is_match: is_match * (run + 1), initial=0))[:0:-1]
 
 
 def replay(runs: Sequence[int], depth: int) -> list[int]:
-    """The tokens that each step emits along one text.
+    """Return how many tokens each step emits when one text is decoded with `depth` drafts a step.
 
     The first token comes from the prefill. A step counts only if its drafts and bonus token are all inside
     the text, however many it keeps, or the text's end would favour the short steps.

@@ -52,7 +52,7 @@ def read_stamp(path: Path) -> Stamp:
 
 
 def find_stamp(path: Path) -> Stamp | None:
-    """None if the file is missing or cannot be read."""
+    """Return the file's stamp, or None if the file is missing or cannot be read."""
     with suppress(Refusal):
         return read_stamp(path)
     return None
@@ -67,5 +67,5 @@ def read_table(path: Path) -> tuple[pa.Table, Stamp]:
 
 
 def content_of(stamp: Stamp) -> str:
-    """Names what a measured file holds. Its provenance has its figures and its time, so that is enough."""
+    """Return a digest of a measured file. The stamp stands for the whole, since it has the figures and the time."""
     return digest(stamp)

@@ -1,4 +1,4 @@
-"""Standard output and error that outlive their reader."""
+"""Keeps a closed pipe on standard output or error from ending the program."""
 
 import io
 import sys
@@ -23,5 +23,5 @@ def _forgiving(stream: TextIO) -> TextIO:
 
 
 def ignore_closed_pipes() -> None:
-    """After `| head`, or a pager that was quit, the work goes on to its end and keeps its exit status."""
+    """Discard output once its reader has gone, as after `| head`, so that the run ends with its own status."""
     sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)

@@ -22,7 +22,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 class Rapl:
-    """The packages and their memory. Other zones are parts of these, or contain them."""
+    """The energy counters of the CPU packages and their memory. Other RAPL zones overlap these."""
 
     tick_s = least_s = 0.0
 
@@ -81,7 +81,7 @@ def total_memory() -> int:
 
 
 def require_memory(needed: int, held: int = 0) -> None:
-    """Ask first, because Linux grants more memory than it has, and then kills in place of raising.
+    """Raise unless `needed` bytes are free, since Linux grants more memory than it has and then kills.
 
     `held` is the part of `needed` that this process already has.
     """
@@ -91,7 +91,7 @@ def require_memory(needed: int, held: int = 0) -> None:
     said = f"needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} of {total / 2**30:.1f} GiB are free"
     if needed > USABLE_MEMORY * total:
         raise MemoryError(said)
-    raise Refusal(f"it {said}. Stop what holds the rest")
+    raise Refusal(f"it {said}. Stop what holds the rest of the memory")
 
 
 def own_processes() -> list[psutil.Process]:
@@ -99,7 +99,7 @@ def own_processes() -> list[psutil.Process]:
 
 
 def _waits_and_foreign_use() -> tuple[dict[Path, float], float]:
-    """Seconds that each of our threads has queued for a core, and CPU seconds that others have used."""
+    """Return how long each of our threads has queued for a core, and the CPU seconds of other processes."""
     times = psutil.cpu_times()
     waits, foreign = {}, times.user + times.system + times.nice
     for process in own_processes():
@@ -116,7 +116,7 @@ class Cpu(Device):
     _processes: list[psutil.Process] = field(default_factory=list)  # listing them is too slow for each turn
 
     def _status_mib(self, name: str) -> float | None:
-        """The largest among our processes. A sum would count the pages that they share many times."""
+        """Return the largest value among our processes. A sum would count shared pages many times."""
         sizes = []
         for process in self._processes:
             with suppress(OSError):
@@ -157,7 +157,7 @@ class Cpu(Device):
             )
             if telemetry.contention > self.max_contention:
                 raise Disturbed(
-                    f"other processes took the CPU for {telemetry.contention:.0%} of the window. Stop them, "
+                    f"other processes took the CPU for {telemetry.contention:.0%} of the measurement. Stop them, "
                     "or raise measure.max_contention"
                 )
 

@@ -11,7 +11,7 @@ from speccost.devices.meter import Sensor
 
 @dataclass(frozen=True)
 class Lease:
-    """What a job holds. The processes that it starts to measure use this without taking it again."""
+    """The devices that a job has locked. The processes that it starts use them without locking again."""
 
     locks: Sequence[int] = ()  # descriptors, for a child that must hold the device as long as it lives
     gpus: Sequence[str] = ()  # UUIDs; none for the CPU
@@ -24,7 +24,7 @@ class Peak:
 
 @dataclass
 class Device:
-    """By itself, a device that cannot be seen from here."""
+    """A CPU or a set of GPUs. This base class stands for a remote one, of which nothing can be observed."""
 
     setup: dict[str, Any]  # what two machines must share for their cells to be one table
     sensors: Sequence[Sensor] = ()
@@ -34,21 +34,21 @@ class Device:
 
     @contextmanager
     def guard(self) -> Iterator[Telemetry]:
-        """Watch a window. On leaving, fill in the telemetry, or raise Disturbed."""
+        """Watch the device while the block runs. Afterwards fill in the telemetry, or raise Disturbed."""
         yield Telemetry()
 
     def check_alone(self) -> None:
         """Raise Disturbed if something else holds the device, or its memory."""
 
     def memory_mib(self) -> float | None:
-        """What is in use now."""
+        """Return the memory in use now, or None if that is not known."""
         return None
 
     @contextmanager
     def peak_memory(self, is_timed: bool) -> Iterator[Peak]:
-        """The most in use inside the block. While steps are being timed, it looks less closely."""
+        """Yield a Peak that gets the most memory used in the block. `is_timed` makes it disturb the block less."""
         yield Peak()
 
     def has_room(self, mib: float) -> bool:
-        """False where asking for more than there is would kill the process, and not raise."""
+        """Return whether it is safe to try allocating `mib`: on a CPU, too much kills the process."""
         return True

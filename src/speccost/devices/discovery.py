@@ -28,7 +28,7 @@ class Gpu:
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """An NVML query's answer, or None where this card or driver has none."""
+    """Return an NVML query's answer, or None if this card or driver does not support it."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -43,7 +43,8 @@ def _ask_cuda() -> list[list[str]]:
     script = Path(__file__).with_name("cuda_order.py")
     child = subprocess.run([sys.executable, "-IS", script], capture_output=True, text=True, timeout=120)
     if child.returncode:
-        raise Refusal(f"there is an NVIDIA GPU, but {child.stderr.strip().splitlines()[-1]}")
+        fault = child.stderr.strip().splitlines()[-1]
+        raise Refusal(f"there is an NVIDIA GPU, but {fault}. Check `nvidia-smi`, or set `device: cpu`")
     gpus: list[list[str]] = json.loads(child.stdout)
     return gpus
 
@@ -58,7 +59,7 @@ def visible_gpus() -> tuple[Gpu, ...]:
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return ()
     except pynvml.NVMLError as error:
-        raise Refusal(f"the NVIDIA driver is not working ({error}). Mend it, or set `device: cpu`") from None
+        raise Refusal(f"the NVIDIA driver is not working ({error}). Fix it, or set `device: cpu`") from None
     if "CUDA_VISIBLE_DEVICES" not in os.environ and not any(map(_in_mig_mode, handles)):
         return tuple(
             Gpu(pynvml.nvmlDeviceGetName(each), pynvml.nvmlDeviceGetUUID(each), each) for each in handles
@@ -76,7 +77,7 @@ def gpus_wanted(device: str) -> int:
 
 
 def cuda_extra() -> str:
-    """The package extra whose CuPy fits the driver. CUDA 13 dropped the cards before Turing."""
+    """Return the package extra whose CuPy fits the driver and cards. CUDA 13 dropped the cards before Turing."""
     capability = min(pynvml.nvmlDeviceGetCudaComputeCapability(gpu.handle) for gpu in visible_gpus())
     return "cuda13" if pynvml.nvmlSystemGetCudaDriverVersion() >= 13000 and capability >= (7, 5) else "cuda12"
 

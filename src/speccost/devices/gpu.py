@@ -1,4 +1,4 @@
-"""GPUs as a device: NVML's two energy instruments, and what spoils a window."""
+"""GPUs as a device: NVML's two energy instruments, and the events that spoil a measurement."""
 
 import os
 import re
@@ -29,7 +29,7 @@ REASONS = {
 SPOILING = 0x20 | 0x40 | 0x80  # power capping is a real cost of the step, and is kept
 BUSY_PERCENT = 20  # a desktop stays under it
 WATCH_S, CLOSE_WATCH_S = 0.25, 0.01
-DESKTOP_READS_S = 1.5  # each read loses some of the count on these cards
+DESKTOP_READS_S = 1.5  # between reads on GeForce and RTX cards, where each read makes the counter lose some
 
 
 @dataclass
@@ -56,6 +56,12 @@ def _processes(gpu: Gpu) -> set[int]:
     return {process.pid for process in running or []} - {process.pid for process in graphics or []}
 
 
+def _intruders(gpu: Gpu, pids: set[int]) -> Disturbed:
+    return Disturbed(
+        f"another process used {gpu.uuid} (process ids {sorted(pids)}). Stop it, or use another GPU"
+    )
+
+
 def is_busy(gpu: Gpu, above_percent: int = BUSY_PERCENT) -> bool:
     # Inside a container, the process list can be empty while the card works.
     use = ask(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
@@ -78,7 +84,7 @@ class Cards(Device):
             running = _processes(gpu)
             # A container may be shown the host's process ids. Then only their number tells.
             if running - own and (running & own or len(running) > len(own)):
-                raise Disturbed(f"another process used {gpu.uuid} (process ids {sorted(running - own)})")
+                raise _intruders(gpu, running - own)
 
     def memory_mib(self) -> float | None:
         found = [None if gpu.is_mig else ask(pynvml.nvmlDeviceGetMemoryInfo, gpu.handle) for gpu in self.gpus]
@@ -133,7 +139,7 @@ def _watch(gpu: Gpu, done: Event) -> Telemetry:
     while True:
         is_last = done.wait(WATCH_S)
         if newcomers := _processes(gpu) - running:
-            raise Disturbed(f"another process used {gpu.uuid} (process ids {sorted(newcomers)})")
+            raise _intruders(gpu, newcomers)
         was_used = was_used or is_busy(gpu, above_percent=0)
         masks.append(ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle))
         clocks.append(ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM))
@@ -141,10 +147,10 @@ def _watch(gpu: Gpu, done: Event) -> Telemetry:
             break
     if not was_used:
         raise Refusal(
-            f"nothing ran on {gpu.uuid}, whose joules would be reported. Correct `gpus` or `device`"
+            f"{gpu.uuid} stayed idle, so its energy is not the model's. Set `gpus` or `device` to where the model runs"
         )
     if _thermal_ns(gpu) > thermal_ns or any((mask or 0) & SPOILING for mask in masks):
-        raise Disturbed(f"{gpu.uuid} slowed down for heat. Let it cool, or lower its power limit")
+        raise Disturbed(f"{gpu.uuid} was throttled for heat. Let it cool, or lower its power limit")
     reasons = [name for bit, name in REASONS.items() if any((mask or 0) & bit for mask in masks)]
     return Telemetry(
         temperature_c=ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU),
@@ -170,7 +176,7 @@ def gpu_meter(gpus: Sequence[Gpu]) -> tuple[list[Nvml], str]:
 
 
 def use_gpus(lease: Lease, is_shared: bool = False) -> Device:
-    """Make the leased cards the only ones that CUDA shows."""
+    """Return the leased GPUs as a device, and make them the only ones that CUDA shows."""
     gpus = [gpu for gpu in visible_gpus() if gpu.uuid in lease.gpus]
     os.environ["CUDA_VISIBLE_DEVICES"] = uuids = ",".join(lease.gpus)
     limit = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpus[0].handle)

@@ -14,7 +14,7 @@ MOST_NAMED = 3
 
 
 def holders(lock: Path) -> list[int]:
-    """Other processes, as far as this one may see them."""
+    """Return the ids of the other processes that hold this lock, as far as this one may see them."""
     try:
         status, table = lock.stat(), Path("/proc/locks").read_text()
     except OSError:
@@ -26,7 +26,7 @@ def holders(lock: Path) -> list[int]:
 
 
 def is_of_this_run(pid: int) -> bool:
-    """A folder has one run at a time."""
+    """Return whether the process works in this folder, where only one run can be going on."""
     try:
         return Path(psutil.Process(pid).cwd()) == Path.cwd()
     except psutil.Error:
@@ -34,12 +34,12 @@ def is_of_this_run(pid: int) -> bool:
 
 
 def _describe(pid: int) -> str:
-    """Without the command line, which may hold a secret. The kernel shows the folder only to its owner."""
+    """Name a process by its user, program and folder, but not by its command line, which may hold a secret."""
     text = f"process {pid}"
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         text = f"{process.username()}'s {text} ({process.name()})"
-        text += f" in {process.cwd()}"
+        text += f" in {process.cwd()}"  # which the kernel shows only to the owner
     # Another user chose these names, and must not steer the terminal.
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
@@ -52,7 +52,7 @@ def _say_once(device: str, pids: Sequence[int]) -> None:
 
 @contextmanager
 def waiting_for(device: str, find_holders: Callable[[], list[int]]) -> Iterator[None]:
-    """Around a wait. The jobs of one run wait for each other in silence."""
+    """Print who holds the device if the block has to wait for it, unless the holder is a job of this run."""
     over = threading.Event()
 
     def watch() -> None:

@@ -10,11 +10,12 @@ from statistics import fmean
 from speccost.devices.meter import Sensor
 
 STEADY = 0.03  # the share by which the two halves of a steady stretch may differ
-SAMPLES, PATIENCE = 20, 10  # in a half; steady stretches
+SAMPLES = 20  # in each half
+PATIENCE = 10  # how many such stretches to wait for
 
 
 def _mean_watts(sensors: Sequence[Sensor], seconds: float, sleep: Callable[[float], None]) -> float | None:
-    """By instant power where there is one, since the counter undercounts at idle on some cards."""
+    """Return the mean power. Instant power is preferred, since the counter undercounts at idle on some cards."""
     has_power = all(sensor.watts() is not None for sensor in sensors)
     before, samples = [None if has_power else sensor.joules() for sensor in sensors], []
     for _ in range(SAMPLES):
@@ -29,7 +30,7 @@ def _mean_watts(sensors: Sequence[Sensor], seconds: float, sleep: Callable[[floa
 def idle_watts(
     sensors: Sequence[Sensor], steady_s: float, sleep: Callable[[float], None] = time.sleep
 ) -> float | None:
-    """None with no meter, and where the power does not settle."""
+    """Return the idle power once it has held for `steady_s`, or None if it never does or there is no meter."""
     if not (sensors and steady_s):
         return None
     before = _mean_watts(sensors, steady_s / 2, sleep)

@@ -1,4 +1,4 @@
-"""Holding the CPU or some GPUs for a measurement. A job that waits holds none of them."""
+"""Locks the CPU or some GPUs for a measurement. A job that is still waiting locks none of them."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from speccost.devices.gpu import is_busy
 from speccost.devices.holders import waiting_for
 from speccost.devices.locks import hold, hold_cpu, hold_if_free, holders_of
 
-GpuNeed = int | Sequence[int]  # any so many, or these; 0 for the CPU
+GpuNeed = int | Sequence[int]  # a number of GPUs, or their indices; 0 means the CPU
 PATIENCE_S = 15
 
 
@@ -19,7 +19,10 @@ def candidate_gpus(wanted: GpuNeed) -> tuple[list[Gpu], int]:
     visible = visible_gpus()
     needed = wanted if isinstance(wanted, int) else max(wanted) + 1
     if needed > len(visible):
-        raise Refusal(f"the subject needs {needed} NVIDIA GPU(s), but {len(visible)} can be seen here")
+        raise Refusal(
+            f"the subject needs {needed} NVIDIA GPU(s), but {len(visible)} can be seen here. "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        )
     gpus = list(visible) if isinstance(wanted, int) else [visible[index] for index in sorted(set(wanted))]
     if len(names := {gpu.name for gpu in gpus}) > 1:
         raise Refusal(
@@ -31,7 +34,7 @@ def candidate_gpus(wanted: GpuNeed) -> tuple[list[Gpu], int]:
 def _take_free(
     gpus: list[Gpu], count: int, must_be_idle: bool, held: ExitStack
 ) -> tuple[dict[int, Gpu], int]:
-    """Up to `count` cards by their locks, and how many were passed over for another program's work."""
+    """Lock up to `count` GPUs. Return them by lock descriptor, and how many were skipped as busy."""
     taken: dict[int, Gpu] = {}
     busy = 0
     for gpu in gpus:
@@ -57,7 +60,7 @@ def lease_gpus(wanted: GpuNeed, must_be_idle: bool = True) -> Iterator[Lease]:
 
 @contextmanager
 def _lease_when_free(gpus: list[Gpu], count: int, must_be_idle: bool) -> Iterator[Lease]:
-    """Wait as long as other measurements hold the cards, but only briefly for anything else."""
+    """Wait for other speccost jobs without limit, but for other programs only up to PATIENCE_S."""
     deadline = time.monotonic() + PATIENCE_S
     while True:
         with hold_cpu(alone=False), ExitStack() as held:

@@ -61,13 +61,13 @@ def hold_if_free(name: str) -> Iterator[int | None]:
 
 
 def _cpu_holders() -> list[int]:
-    """None while another job of this run is first in the queue, since that one names them."""
+    """Return who holds the CPU, or nobody if a job of this run is first in the queue and will name them."""
     return [] if any(map(is_of_this_run, holders_of("cpu-gate"))) else holders_of("cpu")
 
 
 @contextmanager
 def hold_cpu(alone: bool) -> Iterator[int]:
-    """A CPU measurement holds the CPU alone. Every other job shares it."""
+    """Lock the CPU: `alone` for a measurement on it, and shared for every other job."""
     with _opened("cpu") as descriptor:
         # Waiting in the gate keeps later sharers from starving a measurement.
         with _opened("cpu-gate") as gate:

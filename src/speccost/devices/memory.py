@@ -1,4 +1,4 @@
-"""Gives back what one cell has dropped, so that it counts neither for nor against the next."""
+"""Frees the memory that one cell has left, so that it does not affect the next cell's figures."""
 
 import ctypes
 import gc
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 def release_memory(caches: bool = True) -> None:
-    """`caches` are the freed blocks that allocators keep for themselves."""
+    """Collect garbage. With `caches`, also release the free blocks that CuPy, torch and malloc keep."""
     gc.collect()
     if not caches:
         return

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 class Sensor(Protocol):
     tick_s: float  # 0 for a counter that moves all the time
-    least_s: float  # between two reads of the counter
+    least_s: float  # the shortest time between two reads of the counter
 
     def joules(self) -> float | None: ...
     def watts(self) -> float | None: ...
@@ -43,14 +43,14 @@ def watch(
     middle = _find_tick(sensor, clock, sleep) + tick / 2
 
     def edge() -> tuple[float, float | None]:
-        """The counter, and the middle of the tick that it belongs to."""
+        """Read the counter midway between its next ticks. Return that time and the joules."""
         for _ in range(10):
             due = middle + math.ceil((clock() - middle) / tick) * tick
             sleep(max(due - clock(), 0))
             joules = sensor.joules()
             if clock() - due < 0.35 * tick:
                 return due, joules
-        raise Vacuous("the energy counter could not be read on time")
+        raise Vacuous("the energy counter answered too slowly. Stop other GPU monitors, or set `energy: off`")
 
     sleep(max(risen - clock(), 0))
     began, first = edge()
@@ -63,7 +63,8 @@ def watch(
 
     counted = None if first is None or last is None else last - first
     if counted is not None and counted <= 0:
-        raise Vacuous(f"the energy counter {'went backwards' if counted else 'did not move'}")
+        fault = "went backwards" if counted else "did not move"
+        raise Vacuous(f"the energy counter {fault}. If that happens again, set `energy: off`")
     known = [watts for watts in powers if watts is not None]
     reading = Reading(seconds=ended - began, counter_j=counted, power_j=None)
     if any(known):
@@ -72,7 +73,7 @@ def watch(
 
 
 def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[float], None]) -> float:
-    """About when the counter moved."""
+    """Return roughly when the counter last moved, after polling it for up to three ticks."""
     before, deadline = sensor.joules(), clock() + 3 * sensor.tick_s
     while before is not None and clock() < deadline:
         asked = clock()
@@ -83,7 +84,7 @@ def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[floa
 
 
 class TickingMeter:
-    """Watches each sensor from a thread. The load must go on until `is_closed`."""
+    """Meters counters that move in ticks, each from a thread. The load must go on until `is_closed`."""
 
     def __init__(self, sensors: Sequence[Sensor], rise_s: float, pool: ThreadPoolExecutor) -> None:
         self._closing = Event()
@@ -106,7 +107,7 @@ class TickingMeter:
 
 
 class EdgeMeter:
-    """The same for counters that move all the time: it reads them as it opens and as it closes."""
+    """Meters counters that move all the time, by reading them once as it opens and once as it closes."""
 
     def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
         self._sensors, self._risen = sensors, time.perf_counter() + rise_s
@@ -162,7 +163,7 @@ def run_metered(
 
 
 def add_readings(windows: Sequence[Sequence[Reading]]) -> list[Reading]:
-    """Each sensor's readings over several windows, as one."""
+    """Sum the readings of several windows into one for each sensor."""
 
     def total(values: list[float | None]) -> float | None:
         return None if None in values else sum(value or 0 for value in values)
@@ -178,7 +179,7 @@ def add_readings(windows: Sequence[Sequence[Reading]]) -> list[Reading]:
 
 
 def joules_over(readings: Sequence[Reading], ms: float) -> dict[str, float]:
-    """What the sensors' summed mean power gives in `ms`, by each instrument that all of them have."""
+    """Return the joules of `ms` at the sensors' total mean power, for each instrument that they all have."""
     totals = {}
     for instrument in ("counter", "power"):
         joules = [getattr(reading, f"{instrument}_j") for reading in readings]

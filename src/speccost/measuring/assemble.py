@@ -51,7 +51,7 @@ def _combine(results: Sequence[Result], step_ms: list[float]) -> Result:
 
 
 def assemble(visits: Sequence[tuple[Stored, Stored | None]]) -> tuple[Cell, pa.Table]:
-    """From each visit's file, and its reference's where that was started apart."""
+    """Return a cell's record and samples, from each visit's file and, if it is separate, that of its k=0 run."""
     cells, tables = [], []
     for own, reference in visits:
         cell, samples = read_cell_and_samples(own.path)

@@ -1,4 +1,4 @@
-"""How far a block has come, and how long the rest will take.
+"""Reports how much of a measure job is done, and how long the rest will take.
 
 The time left is the visits ahead at their mean so far, plus the starts ahead at theirs: a server's start can
 take longer than all of its visits.
@@ -18,7 +18,7 @@ def duration(seconds: float) -> str:
 
 @dataclass
 class Pace:
-    """Of one kind of work."""
+    """Tracks how long one kind of work, visits or starts, has taken and how many of them are left."""
 
     ahead: int = 0
     count: int = 0

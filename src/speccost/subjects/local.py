@@ -1,4 +1,4 @@
-"""This machine's devices, as a subject uses them."""
+"""Checks, locks and meters this machine's devices for a subject that is measured here."""
 
 import time
 from collections.abc import Callable
@@ -35,7 +35,7 @@ L = TypeVar("L", bound=LocalSubject)
 def _check_meter(settings: Settings, meter: str) -> None:
     if settings.energy == "required" and meter.startswith("none"):
         raise Refusal(
-            f"`energy: required`, but the energy meter is {meter}. Set `energy: auto` for time alone"
+            f"`energy: required` needs an energy meter, and there is {meter}. Set `energy: auto` to measure only time"
         )
 
 
@@ -72,7 +72,7 @@ def undisturbed(attempt: Callable[[], T]) -> T:
 
 
 def add_joules(result: Result, step: list[Reading], draft: list[Reading], depth: int) -> None:
-    """Fill in the joules of a timed result. With no readings of drafting alone, its share is by time."""
+    """Fill in a timed result's joules. Without `draft` readings, drafting is taken to draw the step's power."""
     result.readings = {name: readings for name, readings in (("step", step), ("draft", draft)) if readings}
     result.step_j = joules_over(step, result.wall_ms or 0)
     if step and result.draft_ms is not None:

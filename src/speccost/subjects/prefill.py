@@ -1,4 +1,4 @@
-"""How prefill is timed, whatever does it."""
+"""The prompt lengths and the timing loop that the engine and the servers share for prefill."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,7 +9,7 @@ from speccost.devices.device import Device
 from speccost.devices.meter import run_metered
 from speccost.subjects.local import undisturbed
 
-LONG = 1024  # tokens, from which attention bends the line between two lengths
+LONG = 1024  # tokens; above it attention makes prefill non-linear, so a third length is measured
 WINDOW_S = 0.3
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
-"""One visit to a step function in this process: it takes turns with its k=0 reference.
+"""Measures a step function in this process, alternating it with the same step at k=0, its reference.
 
-Whatever drifts then slows both alike, and leaves their ratio. On a CPU a turn is a step or a few. On a GPU it
+Drift then slows both alike, so their ratio holds. On a CPU a turn is a step or a few. On a GPU it
 is a slice with a warm-up of its own, long enough for the clocks, the power cap and the energy counter.
 """
 
@@ -36,6 +36,8 @@ clock = time.perf_counter
 
 @dataclass(frozen=True)
 class Steps:
+    """A step function that is set up at one width and depth, and what the measurement needs to know of it."""
+
     step: Callable[[StageTimings], int]
     plain: Callable[[], "Steps"] | None = None  # the reference, where it can share this one's memory
     draft_alone: Callable[[], None] | None = None
@@ -74,7 +76,7 @@ class _Turn(NamedTuple):
 
 @dataclass
 class _Side:
-    """A step function that is set up, and its turns in one window."""
+    """One of the two step functions that alternate, the cell's or its reference's, with its turns so far."""
 
     steps: Steps
     depth: int
@@ -106,7 +108,7 @@ class _Side:
 
 
 def _margin(sides: list[_Side]) -> float | None:
-    """Of the ratio, or of the step where there is no reference, as a share."""
+    """Return the relative margin of the cost ratio, or of the step's time if there is no reference."""
     if len(sides) == 2 and len(sides[0].turns) >= LEAST_TURNS:
         return paired_margin(sides[0].blocks(), sides[1].blocks())
     shares = [(margin := side.margin_ms()) and margin * side.count / side.ms for side in sides]
@@ -114,7 +116,7 @@ def _margin(sides: list[_Side]) -> float | None:
 
 
 def _without_stalls(sides: list[_Side]) -> list[_Side]:
-    """Where steps are uniform, a slow turn on a CPU is another program's doing. It goes with its partner."""
+    """Drop the slow turns from both sides. If every step does the same work, another program caused them."""
     stalled = set().union(*(side.stalled() for side in sides))
     if 2 * len(stalled) > len(sides[0].turns):
         return sides  # that is the machine's usual pace
@@ -126,6 +128,8 @@ def _without_stalls(sides: list[_Side]) -> list[_Side]:
 
 @dataclass
 class Visitor:
+    """Measures cells of one width, each together with its k=0 reference."""
+
     make: Callable[[int], Steps]  # at a depth
     width: int
     device: Device
@@ -142,11 +146,11 @@ class Visitor:
             release_memory()
 
     def feed(self) -> None:
-        """For a set-up that is long, but has not hung."""
+        """Reset the timeout, during a set-up that is long but has not hung."""
         self._watchdog.feed()
 
     def _in_turns(self, depth: int) -> tuple[Visit, Samples] | None:
-        """None if the cell fits, but not beside its reference."""
+        """Measure the cell in turns with its reference. Return None if it fits in memory only by itself."""
         device, empty_mib = self.device, self.device.memory_mib() or 0
         with noticing_memory(device):
             own = self._set_up(lambda: self.make(depth), depth)
@@ -185,17 +189,20 @@ class Visitor:
     def _step(self, side: _Side) -> tuple[int, dict[str, float]]:
         tokens = side.steps.step(self._stages)
         if self.device.is_cuda and not side.steps.synchronizes and not synchronize_gpu():
-            raise Refusal("the step did not use the GPU, whose joules would be reported. Set `device: cpu`")
+            raise Refusal("the step did not use the GPU. If it is meant to run on the CPU, set `device: cpu`")
         self._watchdog.feed()
         if not isinstance(tokens, Integral):
             raise Refusal(f"step must return the number of tokens that it emitted, not {tokens!r}")
         if tokens < self.width:
-            raise Vacuous(f"a stream ended: a step of {self.width} sequences emitted {tokens} tokens")
+            raise Vacuous(
+                f"a stream ended: a step of {self.width} sequences emitted {tokens} tokens. "
+                "Every sequence must emit at least one token in every step"
+            )
         if tokens > (most := self.width * (side.depth + 1)):
-            raise Refusal(f"a step emitted {tokens} tokens, but at this width and depth the most is {most}")
+            raise Refusal(f"step returned {tokens} tokens, but the most is n * (k + 1) = {most}")
         totals = self._stages.take_totals_ms()
         if "step" in totals or REFERENCE in totals or ("draft" in totals and not side.depth):
-            raise Refusal('no stage may be named "step", and at depth 0 none may be named "draft"')
+            raise Refusal('no stage may be named "step", and at depth 0 none may be named "draft". Rename it')
         return int(tokens), totals
 
     def _turn(self, side: _Side) -> None:

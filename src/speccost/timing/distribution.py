@@ -14,12 +14,12 @@ def check_sample(ms: float) -> float:
 
 
 def nearest_rank(count: Any, percent: int) -> Any:
-    """The percentile's index among `count` samples. It takes a Polars expression as well as an int."""
+    """Return the percentile's index among `count` sorted samples. `count` may be a Polars expression."""
     return (count * percent + 99) // 100 - 1
 
 
 def percentile(sorted_samples: Sequence[float], percent: int) -> float:
-    """The smallest sample that at least `percent` percent of the samples do not exceed."""
+    """Return the smallest sample that at least `percent` percent of the samples do not exceed."""
     if percent not in range(1, 101):
         raise ValueError(f"percent must be a whole number from 1 to 100, not {percent}")
     samples = [check_sample(sample) for sample in sorted_samples]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise, zip_longest
 
-Pairs = tuple[Sequence[float], Sequence[float]]  # the tops and the bottoms of a ratio of sums
+Pairs = tuple[Sequence[float], Sequence[float]]  # the terms of the numerator and of the denominator
 
 BLOCKS = 10  # that a window is cut into
 # SciPy's values, by degrees of freedom. An open window needs no others, and would time the import of SciPy.
@@ -50,12 +50,12 @@ def block_sums(values: Sequence[float]) -> list[float]:
 
 
 def mean_margin(values: Sequence[float]) -> float | None:
-    """Half the interval of the mean of a series whose neighbours correlate."""
+    """Return half the 95% interval of the mean of a series whose neighbouring values are correlated."""
     return ratio_margin(block_sums(values), block_sums([1] * len(values)))
 
 
 def ratio_margin(tops: Sequence[float], bottoms: Sequence[float]) -> float | None:
-    """Half the interval of sum(tops) / sum(bottoms), for independent pairs. None for fewer than two."""
+    """Return half the 95% interval of sum(tops) / sum(bottoms), or None for fewer than two independent pairs."""
     count = len(tops)
     if count < 2:
         return None
@@ -65,10 +65,10 @@ def ratio_margin(tops: Sequence[float], bottoms: Sequence[float]) -> float | Non
 
 
 def paired_margin(ours: Pairs, theirs: Pairs) -> float | None:
-    """Half the interval of one such ratio over another, as a share of it, where both come from the same units.
+    """Return half the 95% interval of one ratio of sums divided by another, as a share of that quotient.
 
-    A unit, such as a prompt or a stretch of time, is resampled for both at once, so whatever it does to both
-    cancels and nothing else does. None for fewer than two units.
+    Both ratios come from the same units, such as prompts or stretches of time, so whatever a unit does to both
+    cancels. The result is None for fewer than two units.
     """
     if (count := min(sum(map(bool, bottoms)) for _, bottoms in (ours, theirs))) < 2:
         return None

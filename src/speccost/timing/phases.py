@@ -13,7 +13,7 @@ PHASES = ("prepare", "draft", "verify", "accept", "commit")
 
 @dataclass(frozen=True)
 class PhaseBreakdown:
-    """Milliseconds per step. A phase that was not timed is absent, and a total of none is None."""
+    """A step's time by phase, in milliseconds. A total is None if none of its phases was timed."""
 
     wall_ms: float
     phases_ms: Mapping[str, float]

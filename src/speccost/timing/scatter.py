@@ -14,11 +14,11 @@ from typing import NamedTuple
 from speccost.timing.interval import f_quantile, t_quantile
 
 POOL_WEIGHT = 4  # the degrees of freedom that a cell takes from the pool, unless it is clearly noisier
-STANDS_OUT = 0.99  # the quantile of F above which it is
+STANDS_OUT = 0.99  # the quantile of the F test above which a cell counts as clearly noisier
 
 
 class Sample(NamedTuple):
-    """One visit's figure."""
+    """A figure, such as a step's time, as one visit to a cell measured it."""
 
     process: str
     value: float  # above 0
@@ -57,7 +57,7 @@ class Scatter:
         )
 
     def margin(self, samples: Sequence[Sample]) -> float | None:
-        """Half the 95% interval of the logarithm of these visits' mean. None for fewer than two."""
+        """Return half the 95% interval of the logarithm of these visits' mean, or None for fewer than two."""
         if (count := len(samples)) < 2 or not self._freedom:
             return None
         squares, freedom = sum(each**2 for each in _log_deviations(samples)), count - 1

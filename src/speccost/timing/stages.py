@@ -21,7 +21,7 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def synchronize_gpu() -> bool:
-    """Wait for this thread's CUDA work, whichever library queued it. False if it has not used CUDA."""
+    """Wait for this thread's CUDA work, whichever library queued it. Return False if it has not used CUDA."""
     driver = _driver()
     if driver is None or (status := driver.cuCtxSynchronize()) in NO_CUDA_WORK:
         return False
@@ -31,7 +31,7 @@ def synchronize_gpu() -> bool:
 
 
 class StageTimings:
-    """Millisecond samples by stage name. `synchronize` waits for the device: by default, for CUDA."""
+    """Collects times in milliseconds by stage. `synchronize` waits for the device, which by default is CUDA."""
 
     def __init__(self, synchronize: Callable[[], object] = synchronize_gpu) -> None:
         self._synchronize = synchronize
@@ -53,14 +53,14 @@ class StageTimings:
         self._samples.setdefault(name, []).append(sample)
 
     def distributions(self) -> dict[str, Distribution]:
-        """Each stage's median and p95, in lexical order."""
+        """Return each stage's median and p95, with the stages in lexical order."""
         return {name: Distribution.from_samples(ms) for name, ms in sorted(self._samples.items())}
 
     def totals_ms(self) -> dict[str, float]:
         return {name: math.fsum(ms) for name, ms in sorted(self._samples.items())}
 
     def take_totals_ms(self) -> dict[str, float]:
-        """The totals, leaving no samples behind."""
+        """Return each stage's total, and drop all samples."""
         totals = self.totals_ms()
         self._samples.clear()
         return totals

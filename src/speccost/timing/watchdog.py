@@ -1,6 +1,6 @@
 """Ends a process whose step has hung, even inside native code, and records where it was.
 
-No Python code can run by then, so it is the parent that tells the user, from the file that it named.
+No Python code can run by then, so the stack goes to a file, which the parent process reads to tell the user.
 """
 
 import faulthandler
@@ -39,10 +39,12 @@ class Watchdog:
 
 
 def explain_timeout(stack: Path) -> str | None:
-    """For a process that has ended. None if no watchdog ended it."""
+    """Return the message for a process that the watchdog ended, or None if it ended in another way."""
     limit, _, frames = (stack.read_text() if stack.exists() else "").partition("\n")
     if not frames:
         stack.unlink(missing_ok=True)
         return None
     kept = stack.replace(stack.with_name(f"{stack.stem.removesuffix('.log')}.hung.log"))
-    return f"timed out: {limit}\nRaise that if it is only slow. Where it stood is in {kept.absolute()}"
+    return (
+        f"timed out: {limit}\nIf it is only slow, raise that limit. Its stack trace is in {kept.absolute()}"
+    )

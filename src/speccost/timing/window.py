@@ -12,11 +12,11 @@ from speccost.timing.interval import blocks, ratio_margin
 
 class Window:
     def __init__(self, opened: float) -> None:
-        """Times are in seconds."""
+        """`opened` is the time at which the first step starts. All times are in seconds."""
         self._times, self._steps = [opened], [0]
 
     def add(self, now: float, steps: int = 1) -> float:
-        """Note that more steps have ended, and give their mean in milliseconds."""
+        """Record that `steps` more steps have ended at `now`, and return their mean time in milliseconds."""
         self._times.append(now)
         self._steps.append(self._steps[-1] + steps)
         return (now - self._times[-2]) * 1e3 / steps
@@ -35,7 +35,7 @@ class Window:
 
     @property
     def margin_ms(self) -> float | None:
-        """Half the 95% interval of `wall_ms`. None until there are two samples."""
+        """Half the 95% interval of `wall_ms`, or None until `add` has been called twice."""
         runs = [(int(run[0]), int(run[-1]) + 1) for run in blocks(range(len(self._times) - 1))]
         return ratio_margin(
             [(self._times[last] - self._times[first]) * 1e3 for first, last in runs],
@@ -48,6 +48,8 @@ class Window:
 
 @dataclass(frozen=True)
 class StoppingRule:
+    """Closes a window once its margin is within `precision`, or at `max_seconds`, but never before `min_steps`."""
+
     precision: float = 0.01
     min_steps: int = 20
     max_seconds: float = 10

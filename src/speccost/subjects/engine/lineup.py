@@ -34,7 +34,8 @@ class Lineup:
         head = eagle.usual_for(target, draft.lower())
         if self.has_weights:
             raise Refusal(
-                f"`draft: {draft}` is only a shape. Name the target's own head, or set `weights: random`"
+                f"`draft: {draft}` names a kind of head, which has no weights. "
+                "Name a head that was trained for this target, or set `weights: random`"
             )
         return [target, head]
 
@@ -55,7 +56,7 @@ class Lineup:
         return any(model.shape.routing for model in self.models)
 
     def fingerprints(self) -> dict[str, str | None]:
-        """By role. None for a model that is no folder here."""
+        """Return a digest of the target's files and of the draft's, or None for a model that is not local."""
         found: dict[str, str | None] = {}
         for role, name in (("target", self.target), ("draft", self.draft)):
             if name and name != "ngram":

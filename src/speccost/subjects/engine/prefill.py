@@ -17,7 +17,7 @@ from speccost.timing.watchdog import Watchdog
 
 
 def time_prefill(session: Session, prompt: Sequence[int], device: Device, settings: Measure) -> Prefill:
-    """The first token takes a pass of its own, which in a batch is the next step and holds nothing up."""
+    """Time one prompt's prefill. The first token's pass is no part of `stall_ms`: a batch runs it as a step."""
     ops, capacity = session.ops, len(prompt) + 1
     batch, target = Batch(ops, [prompt], [len(prompt)], capacity), Model(ops, session.target, 1, capacity, 1)
     drafter = make_drafter(ops, session.draft, target, 1, capacity, 1)
