@@ -12,11 +12,9 @@ from speccost.core.errors import Refusal
 from speccost.core.files import digest, replacing
 
 FORMAT_VERSION = 2
-VERSION_KEY, DIGEST_KEY, PROVENANCE_KEY = (
-    b"speccost.format_version",
-    b"speccost.digest",
-    b"speccost.provenance",
-)
+VERSION_KEY = b"speccost.format_version"
+DIGEST_KEY = b"speccost.digest"
+PROVENANCE_KEY = b"speccost.provenance"
 
 
 class Stamp(NamedTuple):
@@ -54,7 +52,7 @@ def read_stamp(path: Path) -> Stamp:
 
 
 def find_stamp(path: Path) -> Stamp | None:
-    """None if the file is missing or cannot be read."""
+    """Return the file's stamp, or None if the file is missing or cannot be read."""
     with suppress(Refusal):
         return read_stamp(path)
     return None
@@ -75,5 +73,5 @@ def read_table(path: Path) -> tuple[pa.Table, Stamp]:
 
 
 def content_of(stamp: Stamp) -> str:
-    """Names what a measured file holds. Its provenance has its figures and its time, so that is enough."""
+    """Return a digest of a measured file. The stamp stands for the whole, since it has the figures and the time."""
     return digest(stamp)

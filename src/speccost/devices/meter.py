@@ -7,10 +7,11 @@ the window's only two reads fall midway between ticks, a whole number of ticks a
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from threading import Event
-from typing import Protocol, Self
+from typing import Protocol, TypeVar
 
 from speccost.core.errors import Vacuous
 from speccost.core.record import Reading
@@ -18,11 +19,12 @@ from speccost.core.record import Reading
 POLL_S = 0.02
 SEARCH_POLL_S = 0.008
 LEAST_S = 0.3  # three ticks
+T = TypeVar("T")
 
 
 class Sensor(Protocol):
     tick_s: float  # 0 for a counter that moves all the time
-    least_s: float  # between two reads of the counter
+    least_s: float  # the shortest time between two reads of the counter
 
     def joules(self) -> float | None: ...
     def watts(self) -> float | None: ...
@@ -32,36 +34,37 @@ def watch(
     sensor: Sensor,
     rise_s: float,
     opened: Event,
-    closing: Event,
+    must_close: Event,
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Reading:
-    """Call as the load starts. Sets `opened` once the sensor has risen, and reads until `closing` is set."""
+    """Read a sensor from `rise_s` after this call, when `opened` is set, until `must_close` is set."""
     tick, risen = sensor.tick_s, clock() + rise_s
     middle = _find_tick(sensor, clock, sleep) + tick / 2
 
     def edge() -> tuple[float, float | None]:
-        """The counter, and the middle of the tick that it belongs to."""
+        """Read the counter midway between its next ticks. Return that time and the joules."""
         for _ in range(10):
             due = middle + math.ceil((clock() - middle) / tick) * tick
             sleep(max(due - clock(), 0))
             joules = sensor.joules()
             if clock() - due < 0.35 * tick:
                 return due, joules
-        raise Vacuous("the energy counter could not be read on time")
+        raise Vacuous("the energy counter answered too slowly. Stop other GPU monitors, or set `energy: off`")
 
     sleep(max(risen - clock(), 0))
     began, first = edge()
     opened.set()
     powers = [sensor.watts()]
-    while not closing.is_set() or clock() - began < max(LEAST_S, sensor.least_s) - tick / 2:
+    while not must_close.is_set() or clock() - began < max(LEAST_S, sensor.least_s) - tick / 2:
         sleep(POLL_S)
         powers.append(sensor.watts())
     ended, last = edge()
 
     counted = None if first is None or last is None else last - first
     if counted is not None and counted <= 0:
-        raise Vacuous(f"the energy counter {'went backwards' if counted else 'did not move'}")
+        fault = "went backwards" if counted else "did not move"
+        raise Vacuous(f"the energy counter {fault}. If that happens again, set `energy: off`")
     known = [watts for watts in powers if watts is not None]
     reading = Reading(seconds=ended - began, counter_j=counted, power_j=None)
     if any(known):
@@ -70,7 +73,7 @@ def watch(
 
 
 def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[float], None]) -> float:
-    """About when the counter moved."""
+    """Return roughly when the counter last moved, after polling it for up to three ticks."""
     before, deadline = sensor.joules(), clock() + 3 * sensor.tick_s
     while before is not None and clock() < deadline:
         asked = clock()
@@ -81,21 +84,14 @@ def _find_tick(sensor: Sensor, clock: Callable[[], float], sleep: Callable[[floa
 
 
 class TickingMeter:
-    """Watches each sensor from a thread. The load must go on until `is_closed`."""
+    """Meters counters that move in ticks, each from a thread. The load must go on until `is_closed`."""
 
-    def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
-        self._closing, self._pool = Event(), ThreadPoolExecutor(len(sensors))
+    def __init__(self, sensors: Sequence[Sensor], rise_s: float, pool: ThreadPoolExecutor) -> None:
+        self._closing = Event()
         self._watches: list[tuple[Event, Future[Reading]]] = []
         for sensor in sensors:
             opened = Event()
-            self._watches.append((opened, self._pool.submit(watch, sensor, rise_s, opened, self._closing)))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        self._pool.shutdown()
+            self._watches.append((opened, pool.submit(watch, sensor, rise_s, opened, self._closing)))
 
     def is_open(self) -> bool:
         return all(opened.is_set() or reading.done() for opened, reading in self._watches)
@@ -111,17 +107,11 @@ class TickingMeter:
 
 
 class EdgeMeter:
-    """The same for counters that move all the time: it reads them as it opens and as it closes."""
+    """Meters counters that move all the time, by reading them once as it opens and once as it closes."""
 
     def __init__(self, sensors: Sequence[Sensor], rise_s: float) -> None:
         self._sensors, self._risen = sensors, time.perf_counter() + rise_s
         self._edges: list[tuple[float, list[float]]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
 
     def _read(self) -> None:
         self._edges.append((time.perf_counter(), [sensor.joules() or 0 for sensor in self._sensors]))
@@ -146,13 +136,34 @@ class EdgeMeter:
         ]
 
 
-def open_meter(sensors: Sequence[Sensor], rise_s: float) -> TickingMeter | EdgeMeter:
-    """It opens no sooner than `rise_s` from now, with or without sensors."""
-    return (TickingMeter if any(sensor.tick_s for sensor in sensors) else EdgeMeter)(sensors, rise_s)
+@contextmanager
+def open_meter(sensors: Sequence[Sensor], rise_s: float) -> Iterator[TickingMeter | EdgeMeter]:
+    """Yield a meter that opens after a warm-up of at least `rise_s`, even if there are no sensors."""
+    if any(sensor.tick_s for sensor in sensors):
+        with ThreadPoolExecutor(len(sensors)) as pool, closing(TickingMeter(sensors, rise_s, pool)) as meter:
+            yield meter
+    else:
+        yield EdgeMeter(sensors, rise_s)
+
+
+def run_metered(
+    once: Callable[[], T], sensors: Sequence[Sensor], rise_s: float, seconds: float
+) -> tuple[list[T], list[Reading]]:
+    """Call `once` back to back for `seconds` after a warm-up. Return its results and the meter's readings."""
+    results: list[T] = []
+    with open_meter(sensors, rise_s) as meter:
+        while not meter.is_open():
+            once()
+        until = time.perf_counter() + seconds
+        while not (results and meter.is_closed()):
+            results.append(once())
+            if time.perf_counter() >= until:
+                meter.close()
+    return results, meter.readings()
 
 
 def add_readings(windows: Sequence[Sequence[Reading]]) -> list[Reading]:
-    """Each sensor's readings over several windows, as one."""
+    """Sum the readings of several windows into one for each sensor."""
 
     def total(values: list[float | None]) -> float | None:
         return None if None in values else sum(value or 0 for value in values)
@@ -168,7 +179,7 @@ def add_readings(windows: Sequence[Sequence[Reading]]) -> list[Reading]:
 
 
 def joules_over(readings: Sequence[Reading], ms: float) -> dict[str, float]:
-    """What the sensors' summed mean power gives in `ms`, by each instrument that all of them have."""
+    """Return the joules of `ms` at the sensors' total mean power, for each instrument that they all have."""
     totals = {}
     for instrument in ("counter", "power"):
         joules = [getattr(reading, f"{instrument}_j") for reading in readings]

@@ -18,7 +18,7 @@ GATED, UNGATED = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")
 
 
 def head_sizes(keys: Keys) -> tuple[int, int, int]:
-    """Query heads, KV heads, and the size of each."""
+    """Return the number of query heads, the number of KV heads, and the size of a head."""
     heads = keys.size("num_attention_heads")
     return heads, keys.size("num_key_value_heads", heads), keys.size("head_dim", keys.hidden // heads)
 
@@ -52,11 +52,8 @@ def grouped_attention(
 def latent_attention(keys: Keys, picked: int = ANY, has_indexer: bool = False) -> Block:
     keys.skip("num_key_value_heads", "head_dim")
     heads, rank, rotary = map(keys.size, ("num_attention_heads", "kv_lora_rank", "qk_rope_head_dim"))
-    plain, value, query_rank = (
-        keys.size("qk_nope_head_dim"),
-        keys.size("v_head_dim"),
-        keys.count("q_lora_rank"),
-    )
+    plain, value = keys.size("qk_nope_head_dim"), keys.size("v_head_dim")
+    query_rank = keys.count("q_lora_rank")
     matrices = [
         Matrix("self_attn.kv_a_proj_with_mqa", keys.hidden, rank + rotary, 1),
         Matrix("self_attn.kv_b_proj", rank, heads * (plain + value)),
@@ -128,7 +125,7 @@ def experts(
     names: tuple[str, ...] = GATED,
     width: int | None = None,
 ) -> Block:
-    """`shared` are the matrices beside them, which every row passes through."""
+    """Return a mixture-of-experts block. `shared` are the matrices beside the experts, which every token uses."""
     routing = Routing(
         keys.size(keys.spelled("num_experts", "num_local_experts", "n_routed_experts")),
         keys.size(keys.spelled("num_experts_per_tok", "experts_per_token", "top_k_experts")),

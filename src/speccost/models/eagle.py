@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from speccost.core.errors import Refusal
-from speccost.models.checkpoint import OTHER_KINDS, PICKLE, TEXT_FILES, Checkpoint, Stored
+from speccost.models.checkpoint import OTHER_KINDS, PICKLE, TEXT_FILES, Checkpoint, StoredTensor
 from speccost.models.drafter import flattened, head_drafter, kind_of, usual_head
 from speccost.models.families import FAMILIES
 from speccost.models.keys import Keys
@@ -19,7 +19,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 
 @dataclass(frozen=True)
 class EagleShape(Shape):
-    """Its `vocab` is that of its drafts, and its first layer's attention reads two hidden states."""
+    """The sizes of a head. `vocab` is the draft vocabulary, and the first attention reads two hidden states."""
 
     taps: tuple[int, ...]  # the target's layers whose inputs it reads
     target_hidden: int
@@ -30,7 +30,7 @@ class EagleShape(Shape):
 
     @property
     def intake_weights(self) -> int:
-        """Those that reduce the taps to one hidden state, once a step."""
+        """The number of weights that reduce the target's tapped layers to one hidden state, once a step."""
         return len(self.taps) * self.target_hidden * self.hidden
 
     @property
@@ -83,10 +83,8 @@ class EagleCheckpoint(Checkpoint):
         # vLLM goes by the class's name, and in speculators' layout by the layer's type.
         is_speculators = "transformer_layer_config" in self.config
         has_qwen_layers = is_speculators or "Qwen3" in str(keys.get("architectures"))
-        fields["qkv_bias"], fields["qk_norm"] = (
-            bool(keys.get("attention_bias")),
-            fields["qk_norm"] and has_qwen_layers,
-        )
+        fields["qkv_bias"] = bool(keys.get("attention_bias"))
+        fields["qk_norm"] = fields["qk_norm"] and has_qwen_layers
         return EagleShape(
             **fields,
             taps=taps,
@@ -112,16 +110,10 @@ class EagleCheckpoint(Checkpoint):
         return [[name for name in super().downloads[0] if name not in TEXT_FILES], [PICKLE]]
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
-        """Under the names that a whole model has."""
-        if (file := self.folder / PICKLE).exists() and not self.has_safetensors:
-            try:
-                pickled = pickled_tensors(file)
-            except ValueError as error:
-                raise Refusal(f"{self.name}: cannot read {PICKLE}: {error}") from None
-            found = {name: Stored(each.types[0], each.shape, each.read) for name, each in pickled.items()}
-        else:
-            found = super().tensors
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The head's tensors, renamed to the names that they would have in a whole model."""
+        is_pickled = (file := self.folder / PICKLE).exists() and not self.has_safetensors
+        found = pickled_tensors(file) if is_pickled else super().tensors
         return {
             name
             if name == UNEMBEDDING
@@ -133,20 +125,22 @@ class EagleCheckpoint(Checkpoint):
 def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
     keys, nested = Keys(config), Keys(Keys(config).typed("eagle_config", dict))
     if keys.get("aux_hidden_state_layer_ids"):
-        raise Refusal(f"vLLM does not read aux_hidden_state_layer_ids. Name the layers' inputs in {TAPS}")
+        raise Refusal(
+            f"vLLM does not read aux_hidden_state_layer_ids. In config.json, list the layers in {TAPS}"
+        )
     outputs = keys.typed("target_layer_ids", list) or nested.typed(TAPS, list)
     taps = sorted(keys.typed(TAPS, list) or [layer + 1 for layer in outputs] or [2, layers // 2, layers - 3])
     if len(set(taps)) < len(taps) or taps[0] < 0 or taps[-1] > layers:
-        raise Refusal(f"it reads layers {taps}, which must be different ones of the target's {layers}")
+        raise Refusal(f"the head reads layers {taps}, which must be different ones, from 0 to {layers}")
     return tuple(taps)
 
 
 def _other_head(kind: str) -> str:
-    return f"of the heads, the engine runs EAGLE-3 and not {kind}. {OTHER_KINDS}"
+    return f"a head for the engine must be EAGLE-3 and not {kind}. {OTHER_KINDS}"
 
 
 def as_drafter(found: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """A head gets its target, without which it has no shape."""
+    """Return a whole draft model as it is, and a head joined to the target that it takes its sizes from."""
     if not (kind := kind_of(found, target.shape.hidden)):
         return found
     if kind != USUAL:

@@ -1,4 +1,4 @@
-"""The layers of each architecture that is understood, by its `model_type`."""
+"""The layers of each architecture that is supported, by its `model_type`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ def minimax(keys: Keys) -> Stack:
         kind != 1 for kind in keys.typed("attn_type_list", list)
     ):
         raise Refusal(
-            "lightning attention (attn_type_list) and deep MTP (mtp_transformer_layers) are not understood"
+            "lightning attention (attn_type_list) and deep MTP (mtp_transformer_layers) are not supported"
         )
     keys.skip("use_mtp", "mlp_intermediate_size")
     return mixtral(keys)
@@ -125,10 +125,8 @@ def qwen_hybrid_moe(keys: Keys) -> Stack:
 def gemma4(keys: Keys) -> Stack:
     heads, kv_heads, size = blocks.head_sizes(keys)
     is_key_value = bool(keys.get("attention_k_eq_v"))
-    global_heads, global_size = (
-        keys.size("num_global_key_value_heads", kv_heads),
-        keys.size("global_head_dim", 512),
-    )
+    global_heads = keys.size("num_global_key_value_heads", kv_heads)
+    global_size = keys.size("global_head_dim", 512)
     second = feed_forward(keys)
     if keys.get("enable_moe_block"):
         inner = keys.size(keys.spelled("moe_intermediate_size", "expert_intermediate_size"))
@@ -162,23 +160,14 @@ def llama4(keys: Keys) -> Stack:
     routed = experts(keys, inner, shared, path="feed_forward.experts")
     dense = feed_forward(keys, "intermediate_size_mlp", "feed_forward")
     with_experts = keys.typed("moe_layers", list) or range(every - 1, keys.layers, every)
-    chunk, kinds = (
-        keys.size("attention_chunk_size", ANY),
-        _layer_types(keys, CHUNKED, keys.size("no_rope_layer_interval", 4)),
-    )
+    chunk = keys.size("attention_chunk_size", ANY)
+    kinds = _layer_types(keys, CHUNKED, keys.size("no_rope_layer_interval", 4))
     if rotated := keys.typed("no_rope_layers", list):
         kinds = keys.each_layer(
             "layer_types", (CHUNKED, FULL), [CHUNKED if each else FULL for each in rotated]
         )
-    return Stack(
-        [
-            (
-                grouped_attention(keys, ANY if kind == FULL else chunk),
-                routed if index in with_experts else dense,
-            )
-            for index, kind in enumerate(kinds)
-        ]
-    )
+    mixers = [grouped_attention(keys, ANY if kind == FULL else chunk) for kind in kinds]
+    return Stack([(mixer, routed if index in with_experts else dense) for index, mixer in enumerate(mixers)])
 
 
 def _dense_then_experts(keys: Keys, mixers: list[Block], mtp_mixer: Block) -> Stack:
@@ -242,7 +231,7 @@ def nemotron_h(keys: Keys) -> Stack:
         kinds = [words.get(str(kind), str(kind)) for kind in keys.typed(listed, list)]
         kinds = list(keys.typed(pattern, str)) or kinds
         if unknown := set(kinds) - set(builders):
-            raise Refusal(f"{keys.spelled(pattern, listed)} has {min(unknown)!r}, which is not understood")
+            raise Refusal(f"{keys.spelled(pattern, listed)} has {min(unknown)!r}, which is not supported")
         return [builders[kind](keys) for kind in kinds]
 
     layers: list[Layer] = [(block,) for block in read("hybrid_override_pattern", "layers_block_type")]
@@ -252,7 +241,7 @@ def nemotron_h(keys: Keys) -> Stack:
 
 
 class Family(NamedTuple):
-    class_name: str  # less ForCausalLM
+    class_name: str  # without the suffix ForCausalLM
     stack: Callable[[Keys], Stack]
     defaults: dict[str, Any] = {}  # noqa: RUF012  (what transformers assumes where config.json is silent)
 

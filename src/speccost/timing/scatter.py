@@ -14,21 +14,21 @@ from typing import NamedTuple
 from speccost.timing.interval import f_quantile, t_quantile
 
 POOL_WEIGHT = 4  # the degrees of freedom that a cell takes from the pool, unless it is clearly noisier
-STANDS_OUT = 0.99  # the quantile of F above which it is
+STANDS_OUT = 0.99  # the quantile of the F test above which a cell counts as clearly noisier
 
 
 class Sample(NamedTuple):
-    """One visit's figure."""
+    """A figure, such as a step's time, as one visit to a cell measured it."""
 
     process: str
     value: float  # above 0
     inner_margin: float | None = None  # as a share of the value, from the scatter inside its window
 
 
-def _squares(samples: Sequence[Sample]) -> float:
+def _log_deviations(samples: Sequence[Sample]) -> list[float]:
     logs = [math.log(each.value) for each in samples]
     centre = fmean(logs)
-    return sum((each - centre) ** 2 for each in logs)
+    return [each - centre for each in logs]
 
 
 class Scatter:
@@ -38,13 +38,10 @@ class Scatter:
         for samples in cells:
             if (count := len(samples)) > 1:
                 freedom += count - 1
-                self._squares += _squares(samples)
-                centre, unbias = (
-                    fmean(math.log(each.value) for each in samples),
-                    math.sqrt(count / (count - 1)),
-                )
-                for each in samples:
-                    residuals[each.process].append((math.log(each.value) - centre) * unbias)
+                deviations = _log_deviations(samples)
+                self._squares += sum(each**2 for each in deviations)
+                for sample, deviation in zip(samples, deviations, strict=True):
+                    residuals[sample.process].append(deviation * math.sqrt(count / (count - 1)))
         self._freedom, self._one_visit = freedom, 0.0
         if not freedom:
             return
@@ -60,10 +57,10 @@ class Scatter:
         )
 
     def margin(self, samples: Sequence[Sample]) -> float | None:
-        """Half the 95% interval of the logarithm of these visits' mean. None for fewer than two."""
+        """Return half the 95% interval of the logarithm of these visits' mean, or None for fewer than two."""
         if (count := len(samples)) < 2 or not self._freedom:
             return None
-        squares, freedom = _squares(samples), count - 1
+        squares, freedom = sum(each**2 for each in _log_deviations(samples)), count - 1
         others = max(self._freedom - freedom, 1)
         stands_out = (
             squares / freedom > f_quantile(freedom, others, STANDS_OUT) * (self._squares - squares) / others
