@@ -317,7 +317,7 @@ def test_no_category_is_lost_from_the_sweep(period, count):
 def templated(tmp_path):
     """Our Text and transformers' tokenizer, for a checkpoint with the given chat template."""
 
-    def templated(template, as_files=True):
+    def templated(template, as_files=True, keep_text=False):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
@@ -326,7 +326,7 @@ def templated(tmp_path):
         )
         reference.save_pretrained(tmp_path, save_jinja_files=as_files)
         (tmp_path / "config.json").write_text(json.dumps(checkpoint.cached("llama-3.2-1b").config))
-        return Text(checkpoint.cached(str(tmp_path))), reference
+        return Text(checkpoint.cached(str(tmp_path)), keep_text), reference
 
     return templated
 
@@ -355,6 +355,16 @@ def test_tools_and_kwargs_reach_the_template(templated, as_files):
 def test_an_error_in_the_template_is_a_refusal(templated, template):
     with pytest.raises(Refusal, match="the chat template refused a prompt"):
         templated(template)[0].encode(Prompt(EXCHANGE))
+
+
+@pytest.mark.parametrize("keep_text", [False, True])
+def test_a_templates_error_quotes_the_prompt_only_with_keep_text(templated, keep_text):
+    with pytest.raises(Refusal, match="Bad: xyzzy" if keep_text else "keep_text: true") as refused:
+        template = "{{ raise_exception('Bad: ' + messages[0].content) }}"
+        templated(template, keep_text=keep_text)[0].encode(Prompt(user("xyzzy")))
+    assert ("xyzzy" in str(refused.value)) == keep_text
+    with pytest.raises(Refusal, match="Roles must alternate"):
+        templated("{{ raise_exception('Roles must alternate') }}")[0].encode(Prompt(user("xyzzy")))
 
 
 def test_a_model_without_a_template_gets_the_bare_text(templated):

@@ -34,6 +34,21 @@ def tokens_per_step(depth):
     return 1 + sum(min(kept, depth) for kept in range(3)) / 3
 
 
+def echo(body):
+    """Print the request, and return the failed reply that the file `echo` asks for, which quotes it."""
+    quoted = json.dumps(body.get("messages") or body["prompt"])
+    print(f"Received request: {quoted}", flush=True)
+    fault, _, cause = Path("echo").read_text().partition(" ")
+    if not body.get("stream") or (fault == "reject" and '"Reject' not in quoted):
+        return None
+    error = json.dumps({"error": {"message": f"{cause} in {quoted}"}})
+    if fault == "not-http":
+        return f"{error}\r\n"
+    status = {"event": 200, "reject": 400}.get(fault, fault)
+    text = f"data: {error}\n\n" if fault == "event" else error
+    return f"HTTP/1.1 {status} -\r\nContent-Length: {len(text)}\r\n\r\n{text}"
+
+
 class Server:
     def __init__(self, options):
         self.options, self.depth = options, options.num_drafts
@@ -123,6 +138,9 @@ class Server:
         prompt = (
             9 + len(body.get("prompt") or "".join(each["content"] for each in body.get("messages", []))) // 4
         )
+        if body and Path("echo").exists() and (failure := echo(body)):
+            writer.write(failure.encode())
+            return writer.close()
         status, key = 200, os.environ.get("STAND_IN_KEY")
         if key and path.startswith("/v1") and headers.get("Authorization") != f"Bearer {key}":
             status, reply = 401, {"error": f"bad key in {headers.get('Authorization')}"}

@@ -117,6 +117,7 @@ class Settings(Section):
     measure: Measure = Measure()
     plan: Plan = Plan()
     load: Load | None = None
+    keep_text: bool = False  # lets text that may quote a prompt or an answer into results/ and logs/
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

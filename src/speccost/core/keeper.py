@@ -3,15 +3,18 @@
 The kernel closes that pipe however the parent ends, even by SIGKILL. The keeper holds the locks that it
 inherits until the command and everything that it started are gone, even what left its process group.
 It hands descriptor FD, unless that is empty, to the command, and keeps the secret out of its output.
+Once a byte has been written to standard input, it discards the command's output.
 """
 
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -47,6 +50,13 @@ def _stop(command: subprocess.Popen[bytes]) -> None:
         time.sleep(0.02)
 
 
+def _poll_input(event: int, timeout_ms: int | None = None) -> bool:
+    """Return whether standard input has this event. It is never read, so a byte that was sent stays visible."""
+    poll = select.poll()
+    poll.register(0, event)
+    return any(events & event for _, events in poll.poll(timeout_ms))
+
+
 def main(secret_variable: str, descriptor: str, *words: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children
@@ -67,27 +77,23 @@ def main(secret_variable: str, descriptor: str, *words: str) -> None:
 
     def copy_output() -> None:
         for line in command.stdout or []:
-            with suppress(OSError):  # a full disk must not block the command
-                os.write(1, line.replace(secret, b"[key]") if secret else line)
+            # Asked anew for each line, so that none slips through after the parent has sent its byte.
+            if not _poll_input(select.POLLIN, 0):
+                with suppress(OSError):  # a full disk must not block the command
+                    os.write(1, line.replace(secret, b"[key]") if secret else line)
 
-    def await_parent() -> None:
-        os.read(0, 1)
-        done.set()
-
-    def await_command() -> None:
-        command.wait()
+    def stop_after(wait: Callable[[], object]) -> None:
+        wait()
         done.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: done.set())
-    threads = [
-        threading.Thread(target=work, daemon=True) for work in (copy_output, await_parent, await_command)
-    ]
-    for thread in threads:
-        thread.start()
+    (copying := threading.Thread(target=copy_output, daemon=True)).start()
+    for wait in (command.wait, lambda: _poll_input(select.POLLHUP)):
+        threading.Thread(target=stop_after, args=[wait], daemon=True).start()
     done.wait()
     _stop(command)
-    threads[0].join(1)
+    copying.join(1)
     status = command.poll() or 0
     os._exit(128 - status if status < 0 else status)  # a thread may still be blocked on a pipe
 

@@ -85,7 +85,8 @@ def _parquet_rows(path: Path, file: BinaryIO) -> Rows:
                     number += 1
                     yield number, _without_nulls(row)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise Refusal(f"{path} is not valid Parquet: {error}") from None
+        # The library's message may quote a value.
+        raise Refusal(f"{path} is not valid Parquet, or is cut short ({type(error).__name__})") from None
 
 
 def _without_nulls(value: Any) -> Any:

@@ -77,7 +77,9 @@ class _Source:
     def read(self, size: int) -> bytes:
         self.in_row += size
         if self.in_row > LARGEST_PARSED_ROW:
-            raise ValueError(f"it is larger than the limit of {LARGEST_PARSED_ROW >> 20} MiB")
+            raise Refusal(
+                f"{self._file.name} has a row larger than the limit of {LARGEST_PARSED_ROW >> 20} MiB"
+            )
         return self._file.read(size).encode()
 
 
@@ -89,6 +91,5 @@ def _items(path: Path, file: TextIO, prefix: str) -> Rows:
             yield number, item
     except UnicodeDecodeError:
         raise
-    except (ijson.JSONError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise Refusal(f"{path} is not valid JSON at row {number + 1}: {cause}") from None
+    except (ijson.JSONError, ValueError):  # the parser's message quotes the text around the fault
+        raise Refusal(f"{path} is not valid JSON at row {number + 1}") from None

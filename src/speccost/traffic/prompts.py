@@ -28,6 +28,7 @@ __all__ = ["Messages", "Prompt", "Skipped", "Traffic", "prompt_file", "read_traf
 SHIPPED = Path(__file__).with_name("prompts.txt")
 MOST_PROMPTS, MOST_SAMPLE_BYTES, NAMED_ROWS = 1024, 32 << 20, 5
 LARGEST_FILE_BYTES, LARGEST_UNCACHED_BYTES = 16 << 30, 2 << 20
+WITHHELD = "may quote a prompt; `keep_text: true` shows it"  # ends a message about text that is left out
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,18 @@ from tokenizers import Tokenizer
 from speccost.core.errors import Refusal
 from speccost.core.files import read_text
 from speccost.models.checkpoint import Checkpoint
-from speccost.traffic.prompts import Messages, Prompt
+from speccost.traffic.prompts import WITHHELD, Messages, Prompt
 
 MOST_PADDING = 256
+TEMPLATE_DEFAULTS = {"documents": None, "add_generation_prompt": True}  # as transformers sets them
 TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's, which would change the tokens daily
 
 
 class Text:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    """A checkpoint's tokenizer. Its refusals quote a prompt only with `keep_text`."""
+
+    def __init__(self, checkpoint: Checkpoint, keep_text: bool = False) -> None:
+        self._keep_text = keep_text
         self._checkpoint, file = checkpoint, checkpoint.folder / "tokenizer.json"
         try:
             self.tokenizer = Tokenizer.from_file(str(file))
@@ -48,22 +52,19 @@ class Text:
         return given if isinstance(given, dict) else {"default": given or ""}
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """The chat-templated prompt. A model with no template gets the bare text."""
-        source = self._templates.get(
-            "tool_use" if prompt.tools and "tool_use" in self._templates else "default"
-        )
-        if source:
-            variables: dict[str, Any] = {
-                "tools": prompt.tools,
-                "documents": None,
-                "add_generation_prompt": True,
-            }
+        """Return the tokens of the chat-templated prompt. A model with no template gets the bare text."""
+        name = "tool_use" if prompt.tools and "tool_use" in self._templates else "default"
+        if source := self._templates.get(name):
+            variables: dict[str, Any] = dict(TEMPLATE_DEFAULTS, tools=prompt.tools)
             variables |= self._special | (prompt.chat_template_kwargs or {})
             try:
                 text = _compiled(source).render(variables | {"messages": _for_template(prompt.messages)})
             except Exception as error:  # a template is a program, and can raise anything
+                # A message that stands in the template word for word holds nothing of the prompt.
+                is_shown = self._keep_text or str(error) in source
+                cause = error if is_shown else f"{type(error).__name__} (its message {WITHHELD})"
                 raise Refusal(
-                    f"{self._checkpoint.name}: the chat template refused a prompt: {error}"
+                    f"{self._checkpoint.name}: the chat template refused a prompt: {cause}"
                 ) from None
         else:
             text = "\n\n".join(message["content"] for message in prompt.messages if message["content"])

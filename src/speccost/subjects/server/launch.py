@@ -9,12 +9,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from speccost.core.children import start_kept
+from speccost.config.settings import Settings
+from speccost.core.children import drop_output, start_kept
 from speccost.core.errors import Refusal
+from speccost.devices.device import Lease
 from speccost.subjects.server.client import Client, Unreachable
 from speccost.subjects.server.flavor import LOOPBACK, Flavor
+from speccost.traffic.prompts import WITHHELD
 
 LOG_LINES = 15
+DROPPED = f"speccost: the server is up. Its further output is dropped, as it {WITHHELD}.\n"
 # An exception's own message, about the depth or memory. What follows "[type=" merely echoes the whole config.
 CANNOT = re.compile(
     r"(\w+Error:|Value error,)((?!\[type=).)*"
@@ -36,14 +40,9 @@ def _free_port() -> int:
 
 @contextmanager
 def launched(
-    command: Sequence[str],
-    flavor: Flavor,
-    key_variable: str,
-    log: Path,
-    locks: Sequence[int],
-    timeout_s: float,
+    command: Sequence[str], flavor: Flavor, key_variable: str, log: Path, lease: Lease, settings: Settings
 ) -> Iterator[Client]:
-    port = _free_port()
+    port, timeout_s = _free_port(), settings.measure.timeout_seconds
     if flavor.key_variable and not os.environ.get(key_variable):
         # Loopback is open to every user of the machine. A process's environment is not.
         key_variable = flavor.key_variable
@@ -52,24 +51,26 @@ def launched(
     earlier = log.stat().st_size if log.exists() else 0
     words = [*command, *flavor.measuring_flags(command), *flavor.address(port)]
     with (
-        log.open("ab") as output,
-        start_kept(words, locks, output=output, secret_variable=key_variable) as process,
+        log.open("ab", buffering=0) as output,
+        start_kept(words, lease.locks, output=output, secret_variable=key_variable) as keeper,
     ):
         url, deadline = f"http://{LOOPBACK}:{port}", time.monotonic() + timeout_s
-        while not _is_up(Client(url, key_variable, min(timeout_s, 30))):
-            if (has_exited := process.poll() is not None) or time.monotonic() > deadline:
+        while not _is_up(Client(url, key_variable, min(timeout_s, 30), settings.keep_text)):
+            if (has_exited := keeper.poll() is not None) or time.monotonic() > deadline:
                 said = log.read_bytes()[earlier:].decode(errors="replace")
-                why = (
-                    "exited" if has_exited else f"was not up after {timeout_s:g} s (measure.timeout_seconds)"
-                )
-                text = "\n  ".join([f"the server {why}. The end of {log}:", *said.splitlines()[-LOG_LINES:]])
+                tail = "\n  ".join([f"The end of {log}:", *said.splitlines()[-LOG_LINES:]])
                 if not has_exited:
-                    raise Refusal(text)
-                error, found = Exited(text), CANNOT.search(said)
+                    raise Refusal(
+                        f"the server was not up in {timeout_s:g} s (measure.timeout_seconds). {tail}"
+                    )
+                error, found = Exited(f"the server exited. {tail}"), CANNOT.search(said)
                 error.cause = found[0].strip()[:300] if found else None
                 raise error
             time.sleep(0.05)
-        yield Client(url, key_variable, timeout_s)
+        if not settings.keep_text:
+            drop_output(keeper)
+            output.write(DROPPED.encode())
+        yield Client(url, key_variable, timeout_s, settings.keep_text)
 
 
 def _is_up(client: Client) -> bool:

@@ -62,15 +62,16 @@ def serving(
     context: int,
     sampling: Sampling,
 ) -> Iterator[Server]:
-    timeout_s = settings.measure.timeout_seconds
+    """Launch the server or connect to it, and yield it once it answers."""
+    key_variable = subject.api_key_env
     with ExitStack() as held:
         if subject.launch:
             device = use(settings, lease)
-            client = held.enter_context(
-                launched(command, flavor, subject.api_key_env, log, lease.locks, timeout_s)
-            )
+            client = held.enter_context(launched(command, flavor, key_variable, log, lease, settings))
         else:
-            client = Client(str(subject.url), subject.api_key_env, timeout_s)
+            client = Client(
+                str(subject.url), key_variable, settings.measure.timeout_seconds, settings.keep_text
+            )
             device = metered(settings, _at_url(client, flavor, lease))
             device.setup.setdefault("device", f"the server at {subject.url}")
         try:

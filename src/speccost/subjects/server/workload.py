@@ -17,6 +17,11 @@ CALIBRATIONS = 4
 LEAST_TEXT_TOKENS = 8
 
 
+def fresh(text: str) -> str:
+    """Return the text behind a random number, which not even a rerun shares, so that no prefix cache has it."""
+    return f"{secrets.randbelow(900_000) + 100_000}. {text}"
+
+
 class _Scale(NamedTuple):
     fixed: int  # the tokens of a request with next to no text, such as its chat template's
     characters_per_token: float
@@ -78,8 +83,7 @@ class Workload:
         ]
 
     def _filled(self, stream: int, characters: int, tokens: int) -> dict[str, Any]:
-        # The number is fresh even in a rerun, since a running server's cache remembers the first run.
-        text = f"{secrets.randbelow(900_000) + 100_000}. {self.text(stream, characters)}"
+        text = fresh(self.text(stream, characters))
         if self.flavor.cost_path == CHAT:
             return self._body(tokens, self.sampling, messages=[{"role": "user", "content": text}])
         return self._body(tokens, self.sampling, prompt=text)
