@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from speccost.config.sampling import Sampling
 from speccost.core.errors import Refusal
+from speccost.core.files import Nesting
 from speccost.models import checkpoint
 from speccost.traffic import cache, prompts
 from speccost.traffic.prompts import Prompt, Skipped, read_traffic, split_prompts
@@ -226,6 +227,46 @@ def test_a_tables_rows_are_named_by_their_first_line(read):
 def test_a_bad_file_is_refused_by_cause(read, name, content, message):
     with pytest.raises(Refusal, match=re.escape(message)):
         read(content, name)
+
+
+def nested(levels):
+    """A row of so many levels, with brackets and escapes in its text."""
+    text = json.dumps('\\"' + "[{" * 200 + "\\")
+    return f'{{"prompt": {text}, "extra": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", "[" * 400_000),
+        ("a.txt", "[" * 20_000 + "]" * 20_000),
+        ("a.json", '{"a":\n' * 80_000),
+        ("a.jsonl", "[" * 400_000),
+        ("a.json", f"[{nested(100)}]"),
+        ("a.json", "[" + '{"prompt": "a"},' * 30_000 + nested(200_000) + "]"),
+        ("a.csv", table([{"messages": "[" * 400_000}])),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_deep_nesting_is_refused(read, name, content):
+    with pytest.raises(Refusal, match="limit of 100 levels"):
+        read(content, name)
+
+
+@pytest.mark.parametrize("levels", [101, 200_000])
+def test_a_line_that_is_too_deep_is_skipped(read, levels):
+    traffic = read("\n".join([nested(levels), nested(100), nested(2)]))
+    assert traffic.usable == 2
+    assert traffic.skipped == {"nested deeper than the limit of 100 levels": Skipped(1, [1])}
+
+
+def test_nesting_is_followed_wherever_the_text_is_cut(read):
+    assert read(f"[{nested(99)}]", "a.json").usable == 1
+    for levels in (100, 101):
+        text = nested(levels).encode()
+        for cut in range(len(text)):
+            nesting = Nesting()
+            assert (nesting.exceeds_limit(text[:cut]) or nesting.exceeds_limit(text[cut:])) == (levels > 100)
 
 
 def test_a_missing_or_huge_file_is_refused_unread(tmp_path):

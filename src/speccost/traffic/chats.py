@@ -4,6 +4,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from speccost.core.files import TOO_DEEP, is_too_deep
+
 Messages = list[dict[str, Any]]
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -32,14 +34,21 @@ def fields(value: Any) -> dict[str, Any]:
     return {plain_name(key): item for key, item in value.items() if item is not None}
 
 
-def decoded(value: Any) -> Any:
-    """A list or object, which a table's cell holds as JSON. Any other value stays as it is."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
+def parsed(text: str) -> Any:
+    """Return the value of JSON text, or the Unusable that says why it has none."""
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise Unusable(NOT_JSON) from None
+        return Unusable(TOO_DEEP) if is_too_deep(text) else json.loads(text)
+    except ValueError:
+        return Unusable(NOT_JSON)
+
+
+def decoded(value: Any) -> Any:
+    """Return the list or object that a table's cell holds as JSON text. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parsed(value)
+    if isinstance(value, Unusable):
+        raise value
+    return value
 
 
 def role_of(turn: dict[str, Any]) -> str | None:

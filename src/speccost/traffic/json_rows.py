@@ -1,6 +1,5 @@
 """The rows of JSON Lines, and of a JSON document."""
 
-import json
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -11,7 +10,8 @@ from typing import Any, TextIO
 import ijson
 
 from speccost.core.errors import Refusal
-from speccost.traffic.chats import NOT_JSON, Unusable, plain_name
+from speccost.core.files import TOO_DEEP, Nesting, is_too_deep
+from speccost.traffic.chats import Unusable, parsed, plain_name
 from speccost.traffic.lines import LARGEST_PARSED_ROW, Rows, numbered_lines
 from speccost.traffic.request import PROMPT_KEYS
 
@@ -32,29 +32,27 @@ LISTS = (
 
 def is_json(lines: list[str]) -> bool:
     opening = re.match(r"""\s*(\{\s*["']|\[\s*[\[{"\]])""", "".join(lines[:2]))
-    return bool(opening) or 2 * sum(isinstance(_parsed(line), dict | list) for line in lines) > len(lines)
+    return bool(opening) or 2 * sum(isinstance(parsed(line), dict | list) for line in lines) > len(lines)
 
 
 def read(path: Path, file: TextIO, lines: list[str], head: str) -> tuple[str, Rows]:
-    """`head` is the start of the file, and `lines` are its first lines that are not blank."""
-    whole = [isinstance(_parsed(line), dict | list) for line in lines]
+    """Return the rows as `open_rows` does. `head` is the file's start, and `lines` are its first lines."""
+    whole = [isinstance(parsed(line), dict | list) for line in lines]
     if len(lines) == 1 or not (whole[0] or 2 * sum(whole) > len(lines)):
-        if prefix := _rows_prefix(head):
+        if is_too_deep(head):
+            if path.suffix.lower() not in (".jsonl", ".ndjson"):  # which lose only that row
+                raise Refusal(f"{path} is {TOO_DEEP}")
+        elif prefix := _rows_prefix(head):
             return "row", _items(path, file, prefix)
-        if len(lines) > 1 and (re.fullmatch(r"[\[{\s]+", lines[0]) or (is_json(lines) and not any(whole))):
+        elif len(lines) > 1 and (re.fullmatch(r"[\[{\s]+", lines[0]) or (is_json(lines) and not any(whole))):
             return "row", _items(path, file, "")
-    return "line", ((number, _parsed(line)) for number, line in numbered_lines(file))
-
-
-def _parsed(line: str | Unusable) -> Any:
-    try:
-        return line if isinstance(line, Unusable) else json.loads(line)
-    except (ValueError, RecursionError):
-        return Unusable(NOT_JSON)
+    return "line", (
+        (row, parsed(line) if isinstance(line, str) else line) for row, line in numbered_lines(file)
+    )
 
 
 def _rows_prefix(head: str) -> str | None:
-    """ijson's path to the items of the document's list of rows. None if it is one chat or one request."""
+    """Return ijson's path to the document's rows, or None if the document is one chat or one request."""
     found = None
     keys: defaultdict[str | None, set[str]] = defaultdict(set)
     with suppress(ijson.JSONError, ValueError):
@@ -68,23 +66,23 @@ def _rows_prefix(head: str) -> str | None:
     return None if is_chat or is_request else found
 
 
-class _Source:
-    """The bytes that ijson reads. It stops at a row that would fill the memory."""
+class _BoundedFile:
+    """The file as ijson reads it. It refuses a row whose size or nesting would fill the memory."""
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self.in_row = file, 0
+        self._file, self._nesting, self.in_row = file, Nesting(), 0
 
     def read(self, size: int) -> bytes:
         self.in_row += size
         if self.in_row > LARGEST_PARSED_ROW:
-            raise Refusal(
-                f"{self._file.name} has a row larger than the limit of {LARGEST_PARSED_ROW >> 20} MiB"
-            )
-        return self._file.read(size).encode()
+            raise Refusal(f"{self._file.name} has a row over the limit of {LARGEST_PARSED_ROW >> 20} MiB")
+        if self._nesting.exceeds_limit(piece := self._file.read(size).encode()):
+            raise Refusal(f"{self._file.name} is {TOO_DEEP}")
+        return piece
 
 
 def _items(path: Path, file: TextIO, prefix: str) -> Rows:
-    source, number = _Source(file), 0
+    source, number = _BoundedFile(file), 0
     try:
         for number, item in enumerate(ijson.items(source, prefix, use_float=True, multiple_values=True), 1):
             source.in_row = 0
