@@ -17,6 +17,7 @@ from test_records import JSON
 from speccost.config.reading import as_typed, read_config
 from speccost.config.section import Contexts, Drafters, Section, ServerDrafters
 from speccost.core.errors import Refusal
+from speccost.core.files import read_json
 from speccost.models import checkpoint
 from speccost.subjects.config import Config, parse_config
 from speccost.subjects.engine.keys import EngineSubject
@@ -73,6 +74,12 @@ def test_spellings_that_mean_the_same():
         ({"subjects": [ENGINE | {"draft": "MTP"}]}, "For MTP, measure a server"),
         ({"subjects": [SERVER | {"depth": 2}], "depths": [1, 3]}, "not among the sweep's depths"),
         ({"subjects": [SERVER | {"export": {"vllm": {"num_speculative_tokens": 2}}}]}, "the plan sets it"),
+        ({"load": {"requests_per_second": 1e-300}}, "must be at least 1e-06, not 1e-300"),
+        ({"load": {"concurrency": 1, "ms_per_token": 1e-300}}, "ms_per_token: must be at least 0.001"),
+        ({"load": {"concurrency": 1, "gpu_hour_price": 1e308}}, "gpu_hour_price: must be at most"),
+        ({"measure": {"timeout_seconds": 1e-300}}, "timeout_seconds: must be at least"),
+        ({"plan": {"objective": {"latency": 1e308, "stall": 1e308}}}, "latency: must be at most"),
+        ({"plan": {"budget": 10**30}}, "budget: must be at most"),
         ({"widths": []}, "widths: must not be empty"),
         ({"widths": [0]}, "widths[0]: must be at least 1, not 0"),
         ({"widths": [True]}, "needs a number"),
@@ -87,6 +94,22 @@ def test_spellings_that_mean_the_same():
 def test_a_bad_config_is_refused_by_cause(config, message):
     with pytest.raises(Refusal, match=re.escape(message)):
         parse_config({"subjects": [ENGINE]} | config)
+
+
+def test_all_unknown_keys_are_reported_at_once():
+    subject = ENGINE | {"contxt": 1, "sampling": {"temperature": 1, "top-pp": 1}}
+    load = {"concurrency": 1, "trace": "a.csv", 7: None}
+    with pytest.raises(Refusal) as refused:
+        parse_config({"widhts": [1], "precision": 1, "seed": -1, "load": load, "subjects": [subject]})
+    assert set(str(refused.value).split("\n  ")[1:]) == {
+        "config: unknown key 'widhts'; the nearest is 'widths'",
+        "config: `precision` goes under `measure` at the top level",
+        "seed: must be at least 0, not -1",
+        "load: unknown key 'trace'",
+        "load: unknown key '7'",
+        "subjects[0]: unknown key 'contxt'; the nearest is 'context'",
+        "subjects[0].sampling: unknown key 'top-pp'; the nearest is 'top_p'",
+    }
 
 
 @FUZZ
@@ -233,8 +256,12 @@ def test_a_command_is_split_as_a_shell_would(read, style):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed: 1\nwidths: 1\nseed: 2", "my.yaml: 'seed' is given twice, on lines 1 and 3"),
-        ('{"seed": 1,\n"seed": 2}', "'seed' is given twice, on lines 1 and 2"),
+        ("seed: 1\nwidths: 1\nseed: 2", "my.yaml line 3: 'seed' is given twice, first on line 1"),
+        ('{"seed": 1,\n"seed": 2}', "line 2: 'seed' is given twice, first on line 1"),
+        ("seed: &a [*a]", "line 1: *a is used inside its own anchor"),
+        ("plan: &a {<<: *a}", "line 1: *a is used inside its own anchor"),
+        ("seed: !!bool maybe", "YAML cannot read maybe"),
+        ("__use_yte__: true\nseed: ?1 / 0", "ZeroDivisionError"),
         ("context: 512", "`context` goes in an entry of `subjects`, of kind engine or server"),
         ("precision: 1%", "`precision` goes under `measure`"),
         ("widths: [1,024]", "thousands separator"),
@@ -268,6 +295,45 @@ def test_a_command_is_split_as_a_shell_would(read, style):
 def test_a_mistyped_file_is_refused_by_cause(read, text, message):
     with pytest.raises(Refusal, match=re.escape(message)):
         parse_config({"subjects": [ENGINE]} | read(text))
+
+
+def aliases(count, repeats):
+    """Each anchor holds the one before it."""
+    lines = (f"a{at + 1}: &a{at + 1} [{', '.join([f'*a{at}'] * repeats)}]\n" for at in range(count))
+    return "a0: &a0 x\n" + "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: " + "[" * 400_000, "limit of 100 levels"),
+        ("seed: " + "[" * 100 + "]" * 100, "limit of 100 levels"),
+        ('{\t"a":' * 50_000, "limit of 100 levels"),
+        ("seed:\n" + "- " * 5000, "limit of 100 levels"),
+        (aliases(200, 1), "limit of 100 levels"),
+        (aliases(30, 9), "aliases expand past the limit"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_config_without_bounds_is_refused(read, tmp_path, text, message):
+    with pytest.raises(Refusal, match=message):
+        read(text)
+    with pytest.raises(Refusal, match=message):
+        as_typed({}, [tmp_path / "my.yaml"])
+
+
+def test_nesting_up_to_the_limit_is_read(read, tmp_path):
+    config = parse_config(read(server("launch: a", "draft: {a: " + "[" * 96 + "1" + "]" * 96 + "}")))
+    assert parse_config(json.loads(config.model_dump_json(exclude_defaults=True))) == config
+    (file := tmp_path / "a.json").write_text('{"a":' * 100 + json.dumps("[" * 200) + "}" * 100)
+    assert read_json(file) and read(file.read_text())
+    file.write_text(f'{{"a": {file.read_text()}}}')
+    with pytest.raises(Refusal, match="limit of 100 levels"):
+        read_json(file)
+
+
+def test_a_template_is_expanded(read):
+    assert read("__use_yte__: true\nwidths: ?[2**n for n in range(3)]") == {"widths": [1, 2, 4]}
 
 
 def test_text_is_put_back_only_where_the_value_is_still_the_files(tmp_path):

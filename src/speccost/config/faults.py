@@ -1,14 +1,16 @@
-"""Puts what pydantic finds into the words of config/README.md."""
+"""Turns pydantic's validation errors into messages that name the key and what it needs."""
 
+import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from speccost.config.section import Section, UnknownKey, plain_key
+from speccost.config.section import Section, plain_key
 from speccost.config.typed import as_decimal
 
+NEAR = 0.7  # difflib's ratio, from which a key counts as a misspelling of another
 NEEDS = {
     "int": "needs a whole number",
     "float": "needs a number",
@@ -37,7 +39,7 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
 
 
 def _homes(key: str, section: type[Section], path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """The paths to the sections that have this key. A subject's path starts with `subjects` and its kind."""
+    """Yield the paths to the sections that have this key. A subject's path starts with `subjects` and its kind."""
     if kind := section.model_fields.get("kind"):
         path += get_args(kind.annotation)
     if key in section.model_fields:
@@ -60,9 +62,9 @@ def _where_it_goes(key: str, root: type[Section]) -> str | None:
 
 
 def _path(fault: ErrorDetails, given: Any) -> str:
-    """Only the steps that the user wrote: pydantic adds the names of types, and indices to single values."""
+    """Return the fault's place as the user wrote it, without the type names and indices that pydantic adds."""
     path = ""
-    for step in fault["loc"]:
+    for step in fault["loc"][: -1 if fault["type"] == "extra_forbidden" else None]:
         if isinstance(given, list | tuple) and isinstance(step, int) and step < len(given):
             path, given = f"{path}[{step}]", given[step]
         elif isinstance(given, Mapping) and isinstance(step, str):
@@ -72,14 +74,21 @@ def _path(fault: ErrorDetails, given: Any) -> str:
     return path.lstrip(".")
 
 
+def _unknown_key(spelled: str, known: list[str], root: type[Section]) -> str:
+    if place := _where_it_goes(key := plain_key(spelled), root):
+        return f"`{key}` goes {place}"
+    nearest = difflib.get_close_matches(key, known, 1, NEAR)
+    return f"unknown key {spelled!r}" + (f"; the nearest is {nearest[0]!r}" if nearest else "")
+
+
 def _problem(fault: ErrorDetails, root: type[Section]) -> str:
     kind, value, context = fault["type"], fault["input"], fault.get("ctx", {})
     if kind == "missing":
         return f"needs the key `{fault['loc'][-1]}`"
+    if kind == "extra_forbidden":
+        return _unknown_key(str(fault["loc"][-1]), value, root)
     if kind == "value_error":
-        error = context["error"]
-        place = isinstance(error, UnknownKey) and _where_it_goes(error.key, root)
-        return f"`{error.key}` goes {place}" if place else str(error)
+        return str(context["error"])
     limits = {name: f"{limit:g}" if isinstance(limit, float) else limit for name, limit in context.items()}
     need = NEEDS.get(kind, NEEDS.get(kind.partition("_")[0], "needs another value")).format(**limits)
     if isinstance(value, Mapping | list) or value == "":
@@ -92,8 +101,8 @@ def _problem(fault: ErrorDetails, root: type[Section]) -> str:
     return problem
 
 
-def describe(error: ValidationError, given: Any, root: type[Section]) -> list[str]:
-    """A line for each fault."""
+def describe(error: ValidationError, given: Any, root: type[Section] = Section) -> list[str]:
+    """Return a line for each fault in `given`. A misplaced key is looked for among the sections of `root`."""
     faults = [(_path(fault, given), fault) for fault in error.errors()]
     # A key that takes several forms fails in each. The form that was meant is the one with another complaint.
     specific = [path for path, fault in faults if not fault["type"].endswith("_type")]

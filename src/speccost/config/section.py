@@ -1,6 +1,5 @@
 """A section of the configuration, and the types of its values. Unknown keys are refused."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -105,32 +104,29 @@ Depths = Annotated[
     list[Depth], Several, Field(min_length=1), AfterValidator(lambda depths: sorted({0, *depths}))
 ]
 Metric = Annotated[Literal["latency", "energy", "stall", "memory"], Word]
-PerMetric = dict[Metric, Annotated[Share, Field(ge=0)]]
-
-
-class UnknownKey(ValueError):
-    def __init__(self, spelled: Any, known: Mapping[str, Any]) -> None:
-        self.key = plain_key(spelled)
-        (nearest,) = difflib.get_close_matches(self.key, known, 1, 0)
-        super().__init__(f"unknown key {spelled!r}; the nearest is {nearest!r}")
+PerMetric = dict[Metric, Annotated[Share, Field(ge=0, le=1e6)]]
 
 
 class Section(BaseModel):
+    """A mapping in the config. Its keys may be in any letter case, and one whose value is null is left out."""
+
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True, extra="forbid"
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _plain_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         keys: dict[str, Any] = {}
         for spelled, value in given.items():
             key = plain_key(spelled)
             if key not in cls.model_fields:
-                raise UnknownKey(spelled, cls.model_fields)
-            if key in keys:
+                # pydantic reports it among all other faults, and the report then has the keys to suggest.
+                keys[str(spelled)] = list(cls.model_fields)
+            elif key in keys:
                 raise ValueError(f"{key!r} is given twice, in different spellings")
-            keys[key] = value
+            else:
+                keys[key] = value
         return {key: value for key, value in keys.items() if value is not None}

@@ -27,22 +27,22 @@ class Measure(Section):
 
     precision: Share = Field(0.01, gt=0, lt=1)
     min_steps: Whole = Field(15, ge=2, le=1_000_000)
-    max_seconds: Real | None = Field(None, gt=0, le=3600)  # each kind of subject has its own default
+    max_seconds: Real | None = Field(None, ge=1e-3, le=3600)  # each kind of subject has its own default
     warmup_seconds: Real = Field(0.25, ge=0, le=3600)
-    energy_seconds: Real = Field(1.2, gt=0, le=3600)
+    energy_seconds: Real = Field(1.2, ge=1e-3, le=3600)
     idle_seconds: Real = Field(10, ge=0, le=600)
     phases: bool = True
     prefill: bool = True
-    load_seconds: Real = Field(60, gt=0, le=86_400)
+    load_seconds: Real = Field(60, ge=1e-3, le=86_400)
     max_contention: Share = Field(0.15, ge=0, le=1)
-    timeout_seconds: Real = Field(900, gt=0, le=86_400)
+    timeout_seconds: Real = Field(900, ge=1e-3, le=86_400)
 
 
 class Plan(Section):
     objective: PerMetric = {"latency": 1.0}
     min_gain: Share = Field(0.01, ge=0, lt=1)
     tolerance: PerMetric = {}
-    budget: Whole | None = Field(None, ge=0)
+    budget: Whole | None = Field(None, ge=0, le=1_000_000)
 
     @field_validator("objective", mode="before")
     @classmethod

@@ -17,6 +17,7 @@ from speccost.subjects.server.credentials import first_secret
 # No user, password or query: an API key in the address would be recorded.
 URL = r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?"
 SPELLINGS = dict.fromkeys(("llama.cpp", "llama-cpp", "llama_cpp", "llama cpp", "llama-server"), "llamacpp")
+GpuNumber = Annotated[Whole, Field(ge=0, le=1024)]  # a count, or in a list an index
 
 
 class ServerSubject(LiveSubject):
@@ -32,7 +33,7 @@ class ServerSubject(LiveSubject):
     acceptance_steps: Whole = Field(1000, ge=20, le=1_000_000)
     acceptance_tokens: Whole = Field(1024, ge=16, le=MOST_CONTEXT)
     prompts: Text | None = None
-    gpus: Annotated[Whole, Field(ge=0)] | list[Annotated[Whole, Field(ge=0)]] | None = None
+    gpus: GpuNumber | list[GpuNumber] | None = None
     api_key_env: Text = "SPECCOST_API_KEY"
 
     @field_validator("gpus", mode="before")
