@@ -1,4 +1,4 @@
-"""A server's own answers to the prompts, to their natural end: how many tokens a step yields."""
+"""Measures acceptance on a server: the tokens a step yields while it answers the prompts to their end."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ LOOP_CHARACTERS = 48
 CUTS = 3  # tries to end an answer before its loop
 LEAST_TOKENS = 8
 WIDEST_BATCH, LEAST_BATCHES, LEAST_PROMPTS = 4, 8, 32
-REJECTED = "that the server rejected, for the reason in the acceptance log"
+REJECTED = "that the server rejected, as acceptance.log explains"
 PROBE_BYTES, PROBE_PIECES, TOKENS_A_MESSAGE = 16_000, 16, 4
 
 
@@ -28,7 +28,7 @@ class Count(NamedTuple):
 
 
 def fitter_of(server: Server, budget: int) -> Fitter:
-    """Counting a prompt's tokens takes a prefill, so lengths go by bytes, at the rate of the user's own text."""
+    """Return a Fitter that estimates tokens from bytes, since an exact count costs the server a prefill."""
     workload, slot = server.workload, server.described.slot_tokens
     characters = min(PROBE_BYTES, (slot or PROBE_BYTES * 8) // 8)  # which fit in any script
     text = workload.text(0, characters, max(characters // PROBE_PIECES, 16))
@@ -43,17 +43,15 @@ def fitter_of(server: Server, budget: int) -> Fitter:
 
 
 def without_tool_parser(each: Fitted, said: str) -> Fitted | None:
-    """A server with no parser for tool calls still shows the model its tools, if it need not pick one."""
+    """Return the prompt with `tool_choice: none` if the server lacks a tool parser. The model sees the same."""
     prompt = each.prompt
     if prompt.tools and prompt.tool_choice in (None, "auto") and "tool choice requires" in said:
         return each._replace(prompt=replace(prompt, tool_choice="none"))
     return None
 
 
-def _count(
-    server: Server, fitter: Fitter, asked: list[Fitted], depth: int
-) -> tuple[list[Fitted], float, float, int]:
-    """The prompts, tokens and steps of whole answers, counted from an idle server to an idle server.
+def _count(index: int, server: Server, fitter: Fitter, asked: list[Fitted], depth: int) -> Count:
+    """Return the prompts that were answered, their tokens, their steps, and how many answers were cut short.
 
     The counters cannot say what part of an answer they belong to. So an answer that loops is asked for again,
     cut short of its loop, and the count is taken only when none loops. A prompt that leaves too little room is
@@ -84,13 +82,13 @@ def _count(
         if again == asked:
             ended = zip(asked, batch.streams, strict=True)
             cut_short = sum(stream.ending == "length" and not each.has_own_budget for each, stream in ended)
-            return asked, *workload.flavor.decoded(grown, len(asked)), cut_short
+            return Count(index, asked, *workload.flavor.decoded(grown, len(asked)), cut_short)
         asked = again
-    return [], 0, 0, 0
+    return Count(index, [], 0, 0, 0)
 
 
 def _batches(pool: Sequence[Fitted]) -> list[list[Fitted]]:
-    """Each of one category, in the order of their first prompts."""
+    """Split the prompts into batches of one category each, ordered by their first prompts."""
     width = max(min(WIDEST_BATCH, len(pool) // LEAST_BATCHES), 1)
     batches, latest = list[list[Fitted]](), dict[str | None, list[Fitted]]()
     for each in pool:
@@ -104,14 +102,14 @@ def _batches(pool: Sequence[Fitted]) -> list[list[Fitted]]:
 def count_acceptance(
     server: Server, fitter: Fitter, pool: Sequence[Fitted], depth: int, steps: int
 ) -> Iterator[Count]:
-    """Every depth gets the same batches of the seeded sample, for as long as it needs them."""
+    """Yield a count for each batch until there are enough steps. Every depth gets the same batches."""
     asked, counted, lacking = list[Fitted](), 0.0, None
     fitter.skipped.pop(REJECTED, None)
     for index, batch in enumerate(_batches(pool)):
         if lacking is None and len(asked) >= LEAST_PROMPTS and not 0 < counted < steps:
             lacking = set(map(id, topping_up(pool, asked)))
         if lacking is None or id(batch[0]) in lacking:
-            count = Count(index, *_count(server, fitter, batch, depth))
+            count = _count(index, server, fitter, batch, depth)
             asked, counted = asked + batch, counted + count.steps
             yield count
     rejected = fitter.skipped.get(REJECTED, [])

@@ -15,7 +15,7 @@ from speccost.core.errors import Vacuous
 from speccost.core.record import Reading, Result, Samples, Telemetry
 from speccost.devices.meter import LEAST_S, add_readings, open_meter
 from speccost.subjects.local import add_joules
-from speccost.subjects.server.batch import Batch, Edge, Preempted, StreamsEnded, running
+from speccost.subjects.server.batch import Edge, Preempted, StreamBatch, StreamsEnded, running
 from speccost.subjects.server.flavor import Totals
 from speccost.subjects.server.session import OWN_COUNTER, Server
 from speccost.timing.window import StoppingRule, Window
@@ -32,7 +32,7 @@ MOST_OVERHEAD = 3  # times max_seconds, with the time between passes
 
 
 class _Aim(NamedTuple):
-    prompt: int
+    prompt: int  # tokens in each stream's prompt
     middle: float  # the pass ends when the streams' mean growth in it reaches this
     tokens: int  # that a stream may write
     is_first: bool = False
@@ -77,12 +77,8 @@ class CostWindow:
     def measure(self) -> tuple[Result, Samples]:
         context, budget, rule = self.server.workload.context, self.server.budget, self.rule
         leeway = max(CONTEXT_TOKENS, CONTEXT_SHARE * context)
-        aim, kept, began = (
-            _Aim(context, leeway, min(FIRST_TOKENS, budget), True),
-            list[_Pass](),
-            time.monotonic(),
-        )
-        shortenings = 0
+        aim = _Aim(context, leeway, min(FIRST_TOKENS, budget), is_first=True)
+        kept, shortenings, began = list[_Pass](), 0, time.monotonic()
         while True:
             try:
                 taken = self._take(aim)
@@ -97,11 +93,8 @@ class CostWindow:
                 if excess <= leeway or (shortenings := shortenings + 1) > MOST_SHORTENINGS:
                     raise
                 self.longest_span = min(self.longest_span / 2, excess)
-                aim = aim._replace(
-                    prompt=max(context // 4, self.server.workload.shortest_prompt),
-                    middle=leeway,
-                    is_first=True,
-                )
+                shorter = max(context // 4, self.server.workload.shortest_prompt)
+                aim = _Aim(shorter, leeway, aim.tokens, is_first=True)
                 continue
             if not aim.is_first or abs(taken.context - context) <= 1.5 * leeway:
                 kept.append(taken)
@@ -114,7 +107,7 @@ class CostWindow:
 
     @property
     def _least_s(self) -> float:
-        """Of the whole window, for its meter."""
+        """The energy meter needs the whole window to last this many seconds."""
         least_s = OWN_COUNTER_S if self.server.device.meter == OWN_COUNTER else self.rule.min_seconds
         return min(least_s, self.rule.max_seconds)
 
@@ -157,9 +150,7 @@ class CostWindow:
             ):
                 # Without a meter, only the first pass warms up, and not for so long that it cannot count.
                 while not meter.is_open() or (
-                    aim.is_first
-                    and first.at < ready.at + warmup_s
-                    and batch.written(idle, first) < aim.middle / 2
+                    aim.is_first and first.at < ready.at + warmup_s and batch.written(first) < aim.middle / 2
                 ):
                     time.sleep(SAMPLE_S / 5)
                     first = batch.next_step()
@@ -172,42 +163,34 @@ class CostWindow:
                     batch.require_steady(first, last)
                     grown = last.since(before)
                     rows.append((batch.seconds(before, last), round(grown.steps), round(grown.tokens)))
-                    left_s = self._left_s(aim, batch, idle, first, last, _window_of(rows))
-                    pause_s = min(
-                        max(SAMPLE_S, (last.at - first.at) / 20), 0.5, max(left_s / 2, SAMPLE_S / 5)
-                    )
+                    left_s = self._left_s(aim, batch, first, last, _window_of(rows))
+                    sample_s = min(max(SAMPLE_S, (last.at - first.at) / 20), 0.5)
+                    pause_s = min(sample_s, max(left_s / 2, SAMPLE_S / 5))
                     if left_s <= 0 and len(rows) > 1:
                         meter.close()
             batch.require_depth(first, last, self.least_drafts, may_have_drafter=self.depth != 0)
 
         grown, real_s = last.since(first), last.at - first.at
-        prompt = workload.tokens_of(aim.prompt)
-        if (hits := first.since(idle).cache_hits or 0) > MOST_CACHED * width * max(
-            prompt, workload.context / 2
-        ):
-            raise Vacuous(
-                f"{hits:g} prompt tokens came from the prefix cache. Turn that cache off, or raise context"
-            )
-        written = batch.written(idle, ready), batch.written(idle, first), batch.written(idle, last)
+        prompt, hits = workload.tokens_of(aim.prompt), first.since(idle).cache_hits or 0
+        if hits > MOST_CACHED * width * max(prompt, workload.context / 2):
+            raise Vacuous(f"{hits:g} prompt tokens came from the prefix cache. Turn it off, or raise context")
+        written = batch.written(ready), batch.written(first), batch.written(last)
         telemetry.peak_memory_mib = peak.mib
         own = [Reading(seconds=real_s, counter_j=grown.joules or None, power_j=None)]
         readings = own if device.meter == OWN_COUNTER else meter.readings()
         taken = _Pass(rows, grown, real_s, written, prompt + sum(written[1:]) / 2, readings, telemetry)
         # The counters can trail the engine, which may then have finished while the meter still ran.
         behind_s = last.at - idle.at - (last.since(idle).sequence_s or 0) / width
-        if (
-            readings
-            and real_s > 1.1 * taken.seconds
-            and written[2] + behind_s * taken.tokens_per_s >= aim.tokens
-        ):
-            raise StreamsEnded("the streams may have ended while the meter ran. Raise output_tokens")
+        may_have_ended = written[2] + behind_s * taken.tokens_per_s >= aim.tokens
+        if readings and real_s > 1.1 * taken.seconds and may_have_ended:
+            raise StreamsEnded("the streams may have ended while energy was measured. Raise output_tokens")
         return taken
 
-    def _left_s(self, aim: _Aim, batch: Batch, idle: Edge, first: Edge, last: Edge, window: Window) -> float:
-        """Until the pass has reached its middle, and is long enough for its meter."""
+    def _left_s(self, aim: _Aim, batch: StreamBatch, first: Edge, last: Edge, window: Window) -> float:
+        """Return the seconds until the pass has reached its aim, and is long enough for its energy meter."""
         if aim.is_first and window.seconds >= self._least_s and self.rule.closes(window):
             return 0
-        start, end = batch.written(idle, first), batch.written(idle, last)
+        start, end = batch.written(first), batch.written(last)
         rate = max(end - start, 1) / window.seconds
         own_counter_s = self._least_s if self.server.device.meter == OWN_COUNTER else 0
         return max((2 * aim.middle - start - end) / rate, own_counter_s - window.seconds)
@@ -218,9 +201,8 @@ class CostWindow:
             samples.add(index, "step", seconds * 1e3 / steps, steps, tokens)
         telemetry = Telemetry.of([each.telemetry for each in passes])
         telemetry.context_tokens = sum(each.context * each.grown.steps for each in passes) / window.steps
-        telemetry.api_lag = (
-            sum(each.real_s for each in passes) / window.seconds if passes[0].grown.sequence_s else None
-        )
+        if passes[0].grown.sequence_s:
+            telemetry.api_lag = sum(each.real_s for each in passes) / window.seconds
         if passes[0].grown.eager_steps is not None:
             telemetry.eager_steps = round(sum(each.grown.eager_steps or 0 for each in passes))
         draft_s = sum(each.grown.draft_s or 0 for each in passes)

@@ -28,7 +28,7 @@ def without_secrets(words: Sequence[str]) -> list[str]:
 
 
 def first_secret(words: Sequence[str]) -> str | None:
-    """Where it is, without its value."""
+    """Return the flag or variable that holds the first secret, with its value hidden, or None."""
     clean = without_secrets(words)
     for index, (word, shown) in enumerate(zip(words, clean, strict=True)):
         if word != shown:

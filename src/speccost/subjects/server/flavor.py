@@ -13,19 +13,17 @@ from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
 from speccost.subjects.server.streams import CHAT, Stream
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, ADDRESS_FLAGS = "127.0.0.1", ("--host", "--port")
 Keys = dict[str, Any]  # a drafter in the server's own words, without its depth
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Counters, which only grow. One that the server lacks is None."""
+    """The server's counters, which only grow. One that it lacks is None."""
 
     steps: float
     tokens: float
-    token_rows: float | None = (
-        None  # the (sequence, step) pairs that emitted `tokens`; else steps times width
-    )
+    token_rows: float | None = None  # the (sequence, step) pairs behind `tokens`; else steps times width
     rows: float | None = None  # the (sequence, step) pairs in `steps`
     sequence_s: float | None = None  # the time of `rows`, by the engine's own clock
     drafted: float | None = None
@@ -49,7 +47,7 @@ class Scrape:
 
 
 @dataclass(frozen=True)
-class Description:
+class ServerInfo:
     setup: dict[str, Any]  # with the name to request under "model"
     slots: int | None = None
     slot_tokens: int | None = None
@@ -58,9 +56,10 @@ class Description:
 
 
 class Flavor(ABC):
-    reserved: ClassVar[tuple[str, ...]]  # the starts of the flags that `flags` adds
-    width_flag: ClassVar[str]
-    metrics_flag: ClassVar[str]
+    reserved: ClassVar[tuple[str, ...]]  # prefixes of the flags that speccost adds, so `launch` must not
+    reserved_keys: ClassVar[tuple[str, ...]] = ()  # likewise for a `draft` mapping
+    width_flag: ClassVar[str]  # what to raise for wider batches
+    metrics_flag: ClassVar[str]  # how to turn /metrics on
     export_name: ClassVar[str | None]
     key_variable: ClassVar[str | None] = None  # from which the server takes an API key
     cost_path: ClassVar[str] = CHAT
@@ -69,26 +68,25 @@ class Flavor(ABC):
     needs_draft = True
 
     def drafter_keys(self, draft: str | Keys | None, download: bool = False) -> Keys:
-        return (
-            self.keys_of(drafter_kind(draft, download), draft)
-            if isinstance(draft, str)
-            else dict(draft or {})
-        )
+        if isinstance(draft, str):
+            return self.keys_of(drafter_kind(draft, download), draft)
+        return dict(draft or {})
 
     @abstractmethod
     def keys_of(self, kind: str, name: str) -> Keys:
-        """`kind` is as `drafter_kind` gives it."""
+        """Return the server's settings for a drafter, whose `kind` comes from `drafter_kind`."""
 
-    @abstractmethod
     def check_drafter(self, keys: Keys) -> None:
-        """Refuse what the server lacks, and what `flags` would override."""
+        """Refuse settings that the server lacks, or that `flags` would override."""
+        if taken := [key for key in self.reserved_keys if keys.get(key)]:
+            raise Refusal(f"leave {taken[0]} out of `draft`: speccost sets each depth. List them in `depths`")
 
     @abstractmethod
     def flags(self, depth: int, keys: Keys) -> list[str]:
-        """Those that make it speculate at one depth. None at 0, where no drafter is loaded."""
+        """Return the flags that make it speculate at one depth. At 0 there are none: no drafter is loaded."""
 
     def measuring_flags(self, command: Sequence[str]) -> list[str]:
-        """Those that only a measurement needs."""
+        """Return the flags that a measurement needs and a deployment does not."""
         return []
 
     def address(self, port: int) -> list[str]:
@@ -98,36 +96,36 @@ class Flavor(ABC):
         return False
 
     def schedule_flags(self, tiers: Sequence[Tier], keys: Keys) -> list[str]:
-        """`export_name` stands for the path of that export."""
+        """Return the flags for a depth that varies by width. `export_name` in them stands for that file's path."""
         raise NotImplementedError
 
     def zero_tier_flags(self, deepest: int, keys: Keys, file: Path) -> list[str]:
-        """A schedule that loads the drafter and gives every width 0 drafts. It may be written to `file`."""
+        """Return flags that load the drafter but draft nothing at any width. They may write and name `file`."""
         raise NotImplementedError
 
     def adaptive_flags(self, depth: int, keys: Keys) -> list[str]:
-        """Those with which the server picks depths by itself, if it can."""
+        """Return the flags with which the server picks depths by itself, or none if it cannot."""
         return []
 
     def forcing(self, tokens: int, width: int) -> dict[str, Any]:
-        """What makes a request of a cost window write all its tokens."""
+        """Return the request fields that make a stream write all its tokens, past any end token."""
         return {"ignore_eos": True}
 
     def decoded(self, grown: Totals, answers: int) -> tuple[float, float]:
-        """The tokens and the (sequence, step) pairs of whole answers, without their prefill."""
+        """Return the tokens and the (sequence, step) pairs of whole answers, without their prefill."""
         return grown.tokens, grown.token_rows or 0
 
     def request(self, nonce: str) -> dict[str, Any]:
         return {}
 
     def max_width(self, command: Sequence[str]) -> int | None:
-        """Where only its command says how many sequences it runs at once."""
+        """Return the most sequences at once that the command allows, for servers that do not report it."""
         found = re.findall(r"--max[-_]num[-_]seqs[= ]([0-9]+)", " ".join(command))
         return int(found[-1]) if found else None
 
-    def describe(self, client: Client) -> Description:
+    def describe(self, client: Client) -> ServerInfo:
         model = client.json("/v1/models")["data"][0]
-        return Description({"model": model["id"]}, None, model.get("max_model_len"), model.get("root"))
+        return ServerInfo({"model": model["id"]}, None, model.get("max_model_len"), model.get("root"))
 
     @abstractmethod
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape: ...
@@ -135,6 +133,6 @@ class Flavor(ABC):
     def need(self, metrics: Metrics, name: str) -> float:
         if (value := metrics.get(name)) is None:
             raise Refusal(
-                f"the server's /metrics has no {name}. Check the flavor, and start it {self.metrics_flag}"
+                f"the server's /metrics has no {name}. Check `flavor`; start it {self.metrics_flag}"
             )
         return value

@@ -49,12 +49,9 @@ class ServerSubject(LiveSubject):
             raise ValueError("url and depth go together: state the depth that the server runs at")
         drafters = self.draft if isinstance(self.draft, list) else [self.draft]
         if self.url and len(drafters) > 1:
-            raise ValueError(
-                "a running server has one drafter. Name that one, or compare several with launch"
-            )
-        settings = [
-            f"--{key}={value}" for each in drafters if isinstance(each, dict) for key, value in each.items()
-        ]
+            raise ValueError("a running server has one drafter. To compare several, use `launch`")
+        mappings = [each for each in drafters if isinstance(each, dict)]
+        settings = [f"--{key}={value}" for each in mappings for key, value in each.items()]
         if secret := first_secret([*(self.launch or []), *settings]):
             raise ValueError(
                 f"{secret} would be written to the results. The server inherits the environment, so export it "
@@ -64,7 +61,7 @@ class ServerSubject(LiveSubject):
             if not re.fullmatch(URL, self.url):
                 raise ValueError(f"url needs the form http://host:port, with any key in ${self.api_key_env}")
             if self.gpus and not (self.is_local and isinstance(self.gpus, list)):
-                raise ValueError("with url, gpus must list the GPUs of a server on this machine's loopback")
+                raise ValueError("`gpus` with `url` needs a list of indices, and this machine's loopback")
         return self
 
     @property

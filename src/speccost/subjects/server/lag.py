@@ -10,7 +10,7 @@ ADMIT_S, WATCH_S, SAMPLE_S = 6, 1, 0.1
 
 
 def streaming_lag(server: Server, width: int, depth: int) -> float | None:
-    """The time in which it delivers steps over the engine's. None if the cost window already streams that way."""
+    """Return the API process's time per step over the engine's, or None if the cost window measured that."""
     workload, flavor = server.workload, server.workload.flavor
     if (plainly := flavor.forcing(server.budget, 1)) == flavor.forcing(server.budget, width):
         return None

@@ -60,9 +60,7 @@ def launched(
                 said = log.read_bytes()[earlier:].decode(errors="replace")
                 tail = "\n  ".join([f"The end of {log}:", *said.splitlines()[-LOG_LINES:]])
                 if not has_exited:
-                    raise Refusal(
-                        f"the server was not up in {timeout_s:g} s (measure.timeout_seconds). {tail}"
-                    )
+                    raise Refusal(f"the server was not up within measure.timeout_seconds. {tail}")
                 error, found = Exited(f"the server exited. {tail}"), CANNOT.search(said)
                 error.cause = found[0].strip()[:300] if found else None
                 raise error

@@ -7,15 +7,18 @@ from typing import Any
 
 from speccost.core.errors import Refusal
 from speccost.subjects.server.client import Client, Metrics
-from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import ADDRESS_FLAGS, Flavor, Keys, Scrape, ServerInfo, Totals
 from speccost.subjects.server.streams import Stream
 
 TIMINGS = re.compile(rb'"timings":\s*(\{[^{}\n]*\})')
+MODEL_FLAGS = ("-md", "--model-draft", "-hfd", "--hf-repo-draft", "--spec-draft-model", "--spec-draft-hf")
+DEPTH_FLAGS = ("--spec-draft-n-", "--spec-draft-p", "--draft")
+NGRAM_MATCH, NGRAM_DEPTH = "--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"
 
 
 def _last_whole_step(stream: Stream) -> dict[str, float]:
-    """A step's chunks share predicted_ms, and the newest step's may not all have come yet."""
-    newest = None
+    """Return the timings of the last step but one, since the newest step's chunks may not all have come."""
+    newest = None  # a step's chunks share one predicted_ms
     for found in reversed(TIMINGS.findall(stream.received[-(1 << 16) :])):
         timings: dict[str, float] = json.loads(found)
         if newest not in (None, timings["predicted_ms"]):
@@ -25,22 +28,7 @@ def _last_whole_step(stream: Stream) -> dict[str, float]:
 
 
 class LlamaCpp(Flavor):
-    reserved = (
-        "-md",
-        "--model-draft",
-        "-hfd",
-        "--hf-repo-draft",
-        "--spec-draft-model",
-        "--spec-draft-hf",
-        "--spec-ngram-simple-size-m",
-        "--spec-type",
-        "--spec-draft-n-",
-        "--spec-draft-p",
-        "--draft",
-        "--spec-ngram-simple-size-n",
-        "--host",
-        "--port",
-    )
+    reserved = ("--spec-type", *MODEL_FLAGS, *DEPTH_FLAGS, NGRAM_MATCH, NGRAM_DEPTH, *ADDRESS_FLAGS)
     width_flag = "-np (and -c, which the slots share)"
     export_name = None
     metrics_flag = "with --metrics"
@@ -52,10 +40,8 @@ class LlamaCpp(Flavor):
         return {"type": "draft-simple" if kind == "model" else f"draft-{kind}", "model": name}
 
     def check_drafter(self, keys: Keys) -> None:
-        kind = str(keys.get("type"))
-        if keys and (
-            keys.keys() - {"type", "model"} or not (kind.startswith("draft-") or kind == "ngram-simple")
-        ):
+        is_known = re.fullmatch("draft-.*|ngram-simple", str(keys.get("type")))
+        if keys and (keys.keys() - {"type", "model"} or not is_known):
             raise Refusal(
                 "a mapping in draft takes `type`, which is ngram-simple or one of the draft-* values of --spec-type, "
                 "and `model`. Put other flags in launch"
@@ -68,17 +54,9 @@ class LlamaCpp(Flavor):
         flags = [*(["-md", str(keys["model"])] if "model" in keys else []), "--spec-type", keys["type"]]
         if keys["type"] == "ngram-simple":
             # It drafts nothing where size-m is below size-n.
-            return [*flags, "--spec-ngram-simple-size-n", "1", "--spec-ngram-simple-size-m", str(depth)]
-        # The default p-min makes the depth vary.
-        return [
-            *flags,
-            "--spec-draft-n-max",
-            str(depth),
-            "--spec-draft-n-min",
-            "0",
-            "--spec-draft-p-min",
-            "0",
-        ]
+            return [*flags, NGRAM_MATCH, "1", NGRAM_DEPTH, str(depth)]
+        fixed_depth = ["--spec-draft-n-min", "0", "--spec-draft-p-min", "0"]  # the default p-min varies it
+        return [*flags, "--spec-draft-n-max", str(depth), *fixed_depth]
 
     def measuring_flags(self, command: Sequence[str]) -> list[str]:
         # Saving ended requests to the host's cache would only delay the next window.
@@ -91,14 +69,11 @@ class LlamaCpp(Flavor):
     def request(self, nonce: str) -> dict[str, Any]:
         return {"timings_per_token": True, "cache_prompt": False}
 
-    def describe(self, client: Client) -> Description:
-        props = client.json("/props")
-        setup = super().describe(client).setup | {
-            "server_version": props.get("build_info"),
-            "slots": props["total_slots"],
-        }
+    def describe(self, client: Client) -> ServerInfo:
+        props, setup = client.json("/props"), super().describe(client).setup
+        setup |= {"server_version": props.get("build_info"), "slots": props["total_slots"]}
         slot_tokens = props["default_generation_settings"]["n_ctx"]
-        return Description(setup, props["total_slots"], slot_tokens, props.get("model_path"))
+        return ServerInfo(setup, props["total_slots"], slot_tokens, props.get("model_path"))
 
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape:
         # Its token counters move only when a request ends, so tokens and drafts come from the streams.
@@ -115,6 +90,5 @@ class LlamaCpp(Flavor):
             drafting_rows=tokens - accepted if drafted else 0,
             prefilled=metrics.get("llamacpp:prompt_tokens_total"),
         )
-        return Scrape(
-            totals, metrics.get("llamacpp:requests_processing"), metrics.get("llamacpp:requests_deferred")
-        )
+        running, waiting = (metrics.get(f"llamacpp:requests_{state}") for state in ("processing", "deferred"))
+        return Scrape(totals, running, waiting)

@@ -5,25 +5,15 @@ from typing import Any
 
 from speccost.core.errors import Refusal
 from speccost.subjects.server.client import Metrics
-from speccost.subjects.server.flavor import LOOPBACK, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import ADDRESS_FLAGS, LOOPBACK, Flavor, Keys, Scrape, Totals
 from speccost.subjects.server.streams import Stream
 
 PHASES = "metrale_sched_phase_seconds"
+DRAFT_FLAGS = ("--speculative", "--num-drafts", "--spec-", "--mtp-gate", "--mtp-k-ladder", "--mtp-dcut")
 
 
 class Metrale(Flavor):
-    reserved = (
-        "--speculative",
-        "--num-drafts",
-        "--spec-",
-        "--mtp-gate",
-        "--mtp-k-ladder",
-        "--mtp-dcut",
-        "--telemetry",
-        "--bind",
-        "--host",
-        "--port",
-    )
+    reserved = (*DRAFT_FLAGS, "--telemetry", "--bind", *ADDRESS_FLAGS)
     width_flag = "--max-num-seqs and --max-batch-size"
     export_name = "metrale.toml"
     metrics_flag = "with --telemetry basic"
@@ -57,19 +47,13 @@ class Metrale(Flavor):
         return {"reasoning_effort": "none"}  # it does not speculate while thinking
 
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape:
-        tokens, verified = (
-            self.need(metrics, "metrale_decoded_tokens_total"),
-            metrics.series("metrale_spec_verify_steps_total"),
-        )
-        speculative_steps, millijoules = (
-            metrics.count(f"{PHASES}_count", phase="step_mtp"),
-            metrics.get("metrale_gpu_energy_millijoules_total"),
-        )
+        tokens = self.need(metrics, "metrale_decoded_tokens_total")
+        verified = metrics.series("metrale_spec_verify_steps_total")
+        millijoules = metrics.get("metrale_gpu_energy_millijoules_total")
+        plain_steps = tokens // max(len(streams), 1)  # they have no counter
         active = self.need(metrics, "metrale_sched_active") if depth else metrics.get("metrale_sched_active")
         totals = Totals(
-            steps=speculative_steps
-            if depth
-            else tokens // max(len(streams), 1),  # plain steps have no counter
+            steps=metrics.count(f"{PHASES}_count", phase="step_mtp") if depth else plain_steps,
             tokens=tokens,
             drafted=sum(int(each.labels["drafts"]) * each.value for each in verified),
             drafting_rows=sum(each.value for each in verified),

@@ -23,12 +23,12 @@ QUIET_STEPS = 8
 
 
 def _ask(server: Server, length: int) -> tuple[float, int]:
-    """The milliseconds to the first token of a fresh prompt, and its tokens."""
+    """Send a fresh prompt, and return the milliseconds to its first token, and its length in tokens."""
     workload = server.workload
     (body,) = workload.padded(1, length, 1)
     began = time.perf_counter()
-    reply = workload.client.json(workload.flavor.cost_path, body)
-    return (time.perf_counter() - began) * 1e3, reply["usage"]["prompt_tokens"]
+    tokens = workload.prompt_tokens(workload.flavor.cost_path, body)
+    return (time.perf_counter() - began) * 1e3, tokens
 
 
 def _stall_ms(server: Server, length: int, depth: int, seconds: float) -> float:
@@ -37,7 +37,7 @@ def _stall_ms(server: Server, length: int, depth: int, seconds: float) -> float:
     with running(workload, workload.flavor.cost_path, depth, bodies) as (batch, _):
 
         def stretch(act: Callable[[], object], least_steps: int) -> tuple[float, float, int]:
-            """Its seconds and steps, and how often `act` ran in it."""
+            """Repeat `act` beside the stream, and return the seconds, the steps, and how often it ran."""
             first = last = batch.next_step()
             count = 0
             while last.at - first.at < seconds or last.since(first).steps < least_steps:
@@ -47,11 +47,9 @@ def _stall_ms(server: Server, length: int, depth: int, seconds: float) -> float:
             return batch.seconds(first, last), last.since(first).steps, count
 
         batch.await_decoding(trust_gauges=False)
-        before, (busy_s, steps, prompts), after = (
-            stretch(lambda: time.sleep(seconds / 4), QUIET_STEPS),
-            stretch(lambda: _ask(server, length), 1),
-            stretch(lambda: time.sleep(seconds / 4), QUIET_STEPS),
-        )
+        before = stretch(pause := partial(time.sleep, seconds / 4), QUIET_STEPS)
+        busy_s, steps, prompts = stretch(partial(_ask, server, length), 1)
+        after = stretch(pause, QUIET_STEPS)
     step_s = fmean(quiet_s / quiet_steps for quiet_s, quiet_steps, _ in (before, after))
     return max(busy_s - steps * step_s, 0) / prompts * 1e3
 
@@ -61,10 +59,8 @@ def time_prefills(server: Server, depth: int, settings: Measure) -> list[Prefill
     for length in prompt_lengths(server.workload.context):
         answers, readings = repeated(partial(_ask, server, length), server.device, settings)
         ms, tokens = map(median, zip(*answers, strict=True))
-        found.append(
-            prefill := Prefill(length=length, tokens=tokens, ms=ms, joules=joules_over(readings, ms))
-        )
+        found.append(Prefill(length=length, tokens=tokens, ms=ms, joules=joules_over(readings, ms)))
         if server.described.slots != 1:
             with suppress(StreamsEnded, Infeasible):  # no room for both
-                prefill.stall_ms = _stall_ms(server, length, depth, seconds)
+                found[-1].stall_ms = _stall_ms(server, length, depth, seconds)
     return found

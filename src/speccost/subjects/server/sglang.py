@@ -9,22 +9,21 @@ from speccost.core.errors import Refusal
 from speccost.core.files import write_text
 from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
-from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import ADDRESS_FLAGS, Flavor, Keys, Scrape, ServerInfo, Totals
 from speccost.subjects.server.streams import COMPLETIONS, Stream
 
 PASSES, TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"
 ALGORITHMS = {"model": "STANDALONE", "mtp": "NEXTN", "assistant": "NEXTN"}  # the others keep their names
-SET_BY_PLAN = ("num-steps", "num-draft-tokens", "adaptive", "adaptive-config")
 TREES = ("eagle-topk", "ngram-max-bfs-breadth")
 
 
 def chain(depth: int) -> dict[str, int]:
-    """SGLang needs all three numbers, or it fills in a tree's."""
+    """Return the settings for a chain of drafts. Unless it gets all three, SGLang drafts a tree."""
     return {"num-steps": depth, "eagle-topk": 1, "num-draft-tokens": depth + 1}
 
 
 def words(keys: Keys) -> list[str]:
-    """A mapping's keys are the ends of SGLang's --speculative-* flags."""
+    """Return SGLang's --speculative-KEY flags for these settings."""
     flags = []
     for key, value in keys.items():
         if value is not False:
@@ -33,7 +32,8 @@ def words(keys: Keys) -> list[str]:
 
 
 class Sglang(Flavor):
-    reserved = ("--speculative", "--host", "--port")
+    reserved = ("--speculative", *ADDRESS_FLAGS)
+    reserved_keys = ("num-steps", "num-draft-tokens", "adaptive", "adaptive-config")
     width_flag = "--max-running-requests (48 by default under speculation), or the KV cache"
     export_name = "sglang.json"
     metrics_flag = "with --enable-metrics"
@@ -51,10 +51,7 @@ class Sglang(Flavor):
         return keys if kind in ("ngram", "mtp") else keys | {"draft-model-path": name}
 
     def check_drafter(self, keys: Keys) -> None:
-        if taken := [key for key in SET_BY_PLAN if key in keys]:
-            raise Refusal(
-                f"leave {taken[0]} out of draft: each depth is measured by itself. `depths` names them"
-            )
+        super().check_drafter(keys)
         if trees := [key for key in TREES if str(keys.get(key, 1)) != "1"]:
             raise Refusal(f"{trees[0]} must be 1: speccost measures chains of drafts, not trees")
 
@@ -70,17 +67,15 @@ class Sglang(Flavor):
         return algorithm in ("EAGLE", "EAGLE3") or (algorithm == "NEXTN" and "draft-model-path" not in keys)
 
     def schedule_flags(self, tiers: Sequence[Tier], keys: Keys) -> list[str]:
-        return self.flags(
-            max(tier.k for tier in tiers), keys | {"adaptive": True, "adaptive-config": self.export_name}
-        )
+        deepest = max(tier.k for tier in tiers)
+        return self.flags(deepest, keys | {"adaptive": True, "adaptive-config": self.export_name})
 
     def zero_tier_flags(self, deepest: int, keys: Keys, file: Path) -> list[str]:
-        write_text(
-            file, json.dumps({1: {"candidate_steps": [0]}, MOST_WIDTH + 1: {"candidate_steps": [deepest]}})
-        )
+        schedule = {1: {"candidate_steps": [0]}, MOST_WIDTH + 1: {"candidate_steps": [deepest]}}
+        write_text(file, json.dumps(schedule))
         return self.flags(deepest, keys | {"adaptive": True, "adaptive-config": file.absolute()})
 
-    def describe(self, client: Client) -> Description:
+    def describe(self, client: Client) -> ServerInfo:
         described, info = super().describe(client), client.json("/server_info")
         described.setup["server_version"] = info.get("version")
         state = (info.get("internal_states") or [{}])[0]
@@ -90,13 +85,10 @@ class Sglang(Flavor):
 
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape:
         metrics.refuse_replicas(PASSES, "dp_rank")
-        metrics = metrics.only(
-            tp_rank="0", pp_rank="0"
-        )  # every rank counts its passes, and only this one tokens
-        eager, verified = (
-            metrics.count(PASSES, mode="decode_none"),
-            metrics.count("sglang:realtime_spec_verify_calls_total"),
-        )
+        # Every rank counts its passes, and only the first counts tokens.
+        metrics = metrics.only(tp_rank="0", pp_rank="0")
+        eager = metrics.count(PASSES, mode="decode_none")
+        verified = metrics.count("sglang:realtime_spec_verify_calls_total")
         totals = Totals(
             steps=metrics.count(PASSES, mode="decode_cuda_graph") + eager,
             tokens=metrics.count(TOKENS, mode="decode"),

@@ -73,6 +73,7 @@ class Stream(threading.Thread):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def text(self, received_bytes: int | None = None) -> str:
+        """Return the answer so far, or as it stood after this many bytes had come."""
         pieces = TEXT.findall(self.received[:received_bytes])
         return "".join(json.loads(piece.decode(errors="replace"), strict=False) for piece in pieces)
 

@@ -6,24 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from speccost.config.section import MOST_WIDTH
-from speccost.core.errors import Refusal
 from speccost.subjects.kind import Tier
 from speccost.subjects.server.client import Client, Metrics
-from speccost.subjects.server.flavor import Description, Flavor, Keys, Scrape, Totals
+from speccost.subjects.server.flavor import ADDRESS_FLAGS, Flavor, Keys, Scrape, ServerInfo, Totals
 from speccost.subjects.server.streams import COMPLETIONS, Stream
 
 STEPS, LATENCIES = "vllm:iteration_tokens_total_count", "vllm:inter_token_latency_seconds"
 STREAMED_WIDTH = 8  # about so many events a step
-SET_BY_PLAN = (
-    "num_speculative_tokens",
-    "num_speculative_tokens_per_batch_size",
-    "enable_adaptive_verification",
-)
+DEPTH, SCHEDULE = "num_speculative_tokens", "num_speculative_tokens_per_batch_size"
+ADAPTIVE = "enable_adaptive_verification"
 
 
 def schedule_config(tiers: Sequence[Tier], keys: Keys, deepest: int | None = None) -> Keys:
-    deepest = deepest or max(tier.k for tier in tiers)
-    return keys | {"num_speculative_tokens": deepest, "num_speculative_tokens_per_batch_size": tiers}
+    return keys | {DEPTH: deepest or max(tier.k for tier in tiers), SCHEDULE: tiers}
 
 
 def _flags(config: Keys) -> list[str]:
@@ -31,7 +26,8 @@ def _flags(config: Keys) -> list[str]:
 
 
 class Vllm(Flavor):
-    reserved = ("--speculative", "-sc", "--spec-", "--spec_", "--host", "--port", "--api-server-count")
+    reserved = ("--speculative", "-sc", "--spec-", "--spec_", "--api-server-count", *ADDRESS_FLAGS)
+    reserved_keys = (DEPTH, SCHEDULE, ADAPTIVE)
     width_flag = "--max-num-seqs (or the KV cache, with --gpu-memory-utilization)"
     export_name = "vllm.json"
     metrics_flag = "without --disable-log-stats"
@@ -41,21 +37,15 @@ class Vllm(Flavor):
 
     def keys_of(self, kind: str, name: str) -> Keys:
         if kind == "ngram":
-            # Without the least, it would match only suffixes of the greatest length.
+            # Without prompt_lookup_min, vLLM matches only n-grams of the maximum length.
             return {"method": "ngram", "prompt_lookup_max": 4, "prompt_lookup_min": 1}
         if kind in ("mtp", "assistant"):
             return {"method": "mtp"} if kind == "mtp" else {"model": name}
         return {"method": "draft_model" if kind == "model" else kind, "model": name}
 
-    def check_drafter(self, keys: Keys) -> None:
-        if taken := [key for key in SET_BY_PLAN if keys.get(key)]:
-            raise Refusal(
-                f"leave {taken[0]} out of draft: each depth is measured by itself. `depths` names them"
-            )
-
     def flags(self, depth: int, keys: Keys) -> list[str]:
         # vLLM refuses a depth of 0.
-        return _flags(keys | {"num_speculative_tokens": depth}) if depth else []
+        return _flags(keys | {DEPTH: depth}) if depth else []
 
     def takes_schedule(self, keys: Keys) -> bool:
         return True
@@ -69,7 +59,7 @@ class Vllm(Flavor):
     def adaptive_flags(self, depth: int, keys: Keys) -> list[str]:
         # It needs the drafter's confidence in each token.
         has_confidence = not any(word in str(keys.get("method")) for word in ("ngram", "suffix"))
-        return self.flags(depth, keys | {"enable_adaptive_verification": True}) if has_confidence else []
+        return self.flags(depth, keys | {ADAPTIVE: True}) if has_confidence else []
 
     def forcing(self, tokens: int, width: int) -> dict[str, Any]:
         # An API process that is busy streaming admits requests so slowly that the first outgrow their context.
@@ -78,7 +68,7 @@ class Vllm(Flavor):
     def request(self, nonce: str) -> dict[str, Any]:
         return {"cache_salt": nonce}
 
-    def describe(self, client: Client) -> Description:
+    def describe(self, client: Client) -> ServerInfo:
         described = super().describe(client)
         described.setup["server_version"] = client.json("/version").get("version")
         for info in client.metrics().series("vllm:cache_config_info"):

@@ -1,4 +1,4 @@
-"""The requests of a window: real text of a given length, which no prefix cache has seen."""
+"""Builds request bodies: the user's prompts as they are, and text of a given length for timing steps."""
 
 import secrets
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Workload:
         return self.flavor.request(secrets.token_hex(16)) | body | given
 
     def natural(self, prompt: Prompt, tokens: int) -> dict[str, Any]:
-        """The request as it is, answered only as far as the model's end token.
+        """Return the body of the user's request, which stops at the model's end token.
 
         Only these have a seed, so that an answer can be asked for again. It would slow a cost window's sampling.
         """
@@ -59,28 +59,26 @@ class Workload:
             chat_template_kwargs=prompt.chat_template_kwargs,
         )
 
+    def prompt_tokens(self, path: str, body: dict[str, Any]) -> int:
+        """Send a request, and return how many tokens the server counted in its prompt."""
+        return int(self.client.json(path, body)["usage"]["prompt_tokens"])
+
     def count(self, prompt: Prompt) -> int:
-        """Its tokens, with the chat template's."""
-        return int(self.client.json(CHAT, self.natural(prompt, 1))["usage"]["prompt_tokens"])
+        return self.prompt_tokens(CHAT, self.natural(prompt, 1))
 
     def text(self, stream: int, characters: int, piece: int | None = None) -> str:
-        """Of the user's own messages, and of each at most `piece` characters."""
+        """Return seeded text drawn from the user's prompts, with at most `piece` characters of each."""
         rng, text = Random(f"{self.seed} {stream}"), ""
         while len(text) < characters:
-            prompt = rng.choice(self.prompts)
-            text += " ".join(each["content"] or "" for each in prompt.messages if each["role"] != "system")[
-                :piece
-            ]
-            text += " "
+            messages = rng.choice(self.prompts).messages
+            said = [each["content"] or "" for each in messages if each["role"] != "system"]
+            text += " ".join(said)[:piece] + " "
         return text[-characters:].strip()
 
     def padded(self, width: int, prompt_tokens: int, tokens: int) -> list[dict[str, Any]]:
-        """For `Flavor.cost_path`. They write `tokens`, past any end token."""
-        characters = self._characters(prompt_tokens)
-        return [
-            self._filled(stream, characters, tokens) | self.flavor.forcing(tokens, width)
-            for stream in range(width)
-        ]
+        """Return `width` bodies for `Flavor.cost_path`, which each write `tokens`, past any end token."""
+        characters, forcing = self._characters(prompt_tokens), self.flavor.forcing(tokens, width)
+        return [self._filled(stream, characters, tokens) | forcing for stream in range(width)]
 
     def _filled(self, stream: int, characters: int, tokens: int) -> dict[str, Any]:
         text = fresh(self.text(stream, characters))
@@ -92,7 +90,7 @@ class Workload:
         return max(round((tokens - self._scale.fixed) * self._scale.characters_per_token), 1)
 
     def tokens_of(self, wanted: int) -> float:
-        """About what a prompt that aims at this length comes to."""
+        """Return about how many tokens a prompt from `padded` has, when it was asked for this length."""
         return self._scale.fixed + self._characters(wanted) / self._scale.characters_per_token
 
     @property
@@ -102,8 +100,7 @@ class Workload:
     @cached_property
     def _scale(self) -> _Scale:
         def tokens(characters: int) -> int:
-            reply = self.client.json(self.flavor.cost_path, self._filled(0, characters, 1))
-            return int(reply["usage"]["prompt_tokens"])
+            return self.prompt_tokens(self.flavor.cost_path, self._filled(0, characters, 1))
 
         fixed = tokens(1)
         if fixed > self.context:
