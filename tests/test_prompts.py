@@ -21,7 +21,7 @@ from speccost.config.sampling import Sampling
 from speccost.core.errors import Refusal
 from speccost.core.files import Nesting
 from speccost.models import checkpoint
-from speccost.traffic import cache, prompts
+from speccost.traffic import prompts
 from speccost.traffic.prompts import Prompt, Skipped, read_traffic, split_prompts
 from speccost.traffic.request import KNOWN_KEYS
 from speccost.traffic.text import Text
@@ -205,7 +205,11 @@ def test_a_tables_rows_are_named_by_their_first_line(read):
     ("name", "content", "message"),
     [
         ("a.jsonl", "\n \n", "holds no prompts"),
-        ("a.jsonl", '{"prompt": "a"}\n\n{"id": 1}\n{}', "most rows are unusable: 2 with no text (line 3, 4)"),
+        (
+            "a.jsonl",
+            '{"prompt": "a"}\n\n{"id": 1}\n{}',
+            "most rows are unusable: 2 with no text (lines 3, 4)",
+        ),
         ("a.jsonl", "Hello\nthere", "2 not valid JSON"),
         ("a.json", '[{"prompt": "a"}, {"prom', "not valid JSON at row 2"),
         ("a.txt", b"\xe9t\xe9", "not UTF-8"),
@@ -332,7 +336,7 @@ def test_a_large_files_sample_is_cached_privately(read, monkeypatch):
     read(content + jsonl([{"prompt": "Old"}]))
     first = read(content)
     assert first == uncached and read_traffic("a.jsonl") is first
-    (entry,) = cache.FOLDER.iterdir()
+    (entry,) = prompts.CACHE.iterdir()
     assert entry.stat().st_mode & 0o777 == 0o600
     entry.write_bytes(entry.read_bytes()[:99])
     prompts._cached_sample.cache_clear()

@@ -7,14 +7,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from speccost.config.numbers import listed
 from speccost.config.section import MOST_DEPTH, Rate, Real, Section, Whole
 
 
 def _split(given: Any) -> Any:
-    """A line of a server's log may be pasted as it is."""
-    if isinstance(given, str):
-        return given.replace(",", " ").split()
-    return given if isinstance(given, list | tuple) else [given]
+    """Return the rates as a list. They may be pasted from a line of a server's log."""
+    return given.replace(",", " ").split() if isinstance(given, str) else listed(given)
 
 
 Rates = Annotated[list[Rate], BeforeValidator(_split), Field(min_length=1, max_length=MOST_DEPTH)]
@@ -22,12 +21,12 @@ STEEP = 0.8  # the last of falling rates over the first; conditional ones are ne
 
 
 def expected_tokens(rates: float | Sequence[float], depth: int) -> float:
-    """A position's rate is its chance of being accepted once all before it were."""
+    """Return the mean tokens a step. A position's rate is its chance once all before it were accepted."""
     return 1.0 + sum(accumulate(rates[:depth] if isinstance(rates, Sequence) else [rates] * depth, mul))
 
 
 def flat_rate(tokens: float, depth: int) -> float:
-    """The one rate at which a step of this depth yields so many tokens."""
+    """Return the one acceptance rate at which a step of this depth yields this many tokens."""
     low, high = 0.0, 1.0
     for _ in range(50):
         rate = (low + high) / 2
@@ -36,7 +35,7 @@ def flat_rate(tokens: float, depth: int) -> float:
 
 
 def step_variance(tokens: float, depth: int) -> float:
-    """Of the tokens of one step, at the flat rate that gives this mean."""
+    """Return the variance of one step's tokens, at the flat rate that gives this mean."""
     rate = flat_rate(tokens, depth)
     return max(sum((2 * kept + 1) * rate**kept for kept in range(depth + 1)) - tokens**2, 0)
 
@@ -61,7 +60,7 @@ class GivenAcceptance(Section):
 
     @property
     def rates(self) -> float | list[float]:
-        """As `expected_tokens` takes them."""
+        """These are the conditional rates, or the one flat rate, that `expected_tokens` takes."""
         if self.cumulative:
             return [earlier and later / earlier for earlier, later in pairwise([1.0, *self.cumulative])]
         if self.mean_length and self.depth:
@@ -69,16 +68,15 @@ class GivenAcceptance(Section):
         return self.conditional or self.rate or 0.0
 
     def describe(self, depth: int) -> str:
-        """What it implies at the sweep's deepest draft."""
+        """Say what was given, and what mean length it implies at this depth."""
         rates = self.rates
         implied = f"a mean length of {expected_tokens(rates, depth):.2f} at k={depth}"
         if self.mean_length:
             return f"a mean length of {self.mean_length:g} at k={self.depth}, taken as a flat rate of {rates:.3f}"
         if self.conditional:
             return f"rates for each position once all before it were accepted, which imply {implied}"
-        return (
-            f"{'cumulative rates, which imply' if self.cumulative else f'{rates:g}, which implies'} {implied}"
-        )
+        given = "cumulative rates, which imply" if self.cumulative else f"{rates:g}, which implies"
+        return f"{given} {implied}"
 
 
 def _bare(given: Any) -> Any:

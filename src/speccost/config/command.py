@@ -7,24 +7,20 @@ from typing import Any
 
 from speccost.config.numbers import refuse_split_numbers
 
+NO_SHELL = "is run without a shell"
 QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
 def _refuse_shell_syntax(line: str) -> None:
-    """The messages do not repeat the line, which may hold a secret."""
+    """Refuse what only a shell would understand. No message repeats the line, which may hold a secret."""
     bare = re.sub(QUOTED, "_", line)
     in_double_quotes = [re.sub(r"\\.", "", part) for part in re.findall(QUOTED, line) if part[0] == '"']
     if re.search("[$`]", "".join([bare, *in_double_quotes])):
-        raise ValueError(
-            "no shell runs this, so $ and ` are not expanded. Write the value, or launch a script"
-        )
+        raise ValueError(f"{NO_SHELL}, so $ and ` are not expanded. Write the value, or launch a script")
     if found := re.search(r"[|&;<>()]+|(?<!\S)#", bare):
-        raise ValueError(
-            f"no shell runs this, so {found[0]} has no effect. Leave it out, put its word in quotes, "
-            "or launch a script"
-        )
+        raise ValueError(f"{NO_SHELL}, so {found[0]} has no effect. Remove or quote it, or launch a script")
     if found := re.match(r"\s*(\w+)=", bare):
-        raise ValueError(f"no shell runs this. To set {found[1]}, export it or start the command with `env`")
+        raise ValueError(f"{NO_SHELL}. To set {found[1]}, export it or start the command with `env`")
 
 
 def words(given: Any) -> Any:

@@ -7,7 +7,7 @@ DEFAULT_FILE = Path("speccost.yaml")
 
 
 def find_default_file(directory: Path) -> Path | None:
-    """That of the run's folder, or else of the current one. The user is told."""
+    """Return the speccost.yaml of the run's folder, or else of the current one, and print its name."""
     for file in (directory / DEFAULT_FILE, DEFAULT_FILE):
         if file.is_file():
             print(f"Using {file}", file=sys.stderr)

@@ -34,13 +34,13 @@ def tokens(value: Any) -> Any:
 
 
 def _is_series(numbers: list[int]) -> bool:
-    """Such as 1,10,100 or 64,128, which nobody means as thousands."""
+    """Recognise a series such as 1,10,100 or 64,128, which nobody means as one number."""
     rises = len(numbers) > 2 and numbers == sorted(numbers)
     return rises or all(each.bit_count() == 1 for each in numbers if each >= 100)
 
 
 def refuse_thousands(items: Sequence[Any], are_large: bool = False) -> None:
-    """Refuse neighbours that may be one number. Where thousands are usual (`are_large`), any doubt is enough."""
+    """Refuse items such as 4,096 that may be one number. With `are_large`, refuse even 64,128."""
     text = ""
     for item in items:
         # --config gives the items of a list as text, and does not say whether a space was between them.
@@ -59,13 +59,17 @@ def refuse_thousands(items: Sequence[Any], are_large: bool = False) -> None:
 
 
 def refuse_split_numbers(items: Sequence[Any]) -> None:
-    """For a list that holds more than numbers."""
+    """Refuse a number such as 4,096 that YAML has split in two, in a list that also holds text."""
     refuse_thousands([item if isinstance(item, Typed) and item.isdigit() else "_" for item in items])
 
 
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def several(value: Any, are_large: bool = False) -> list[Any]:
-    """The items of a list, of `1,2,4` or of `1 2 4`."""
-    items = value if isinstance(value, list | tuple) else [value]
+    """Return the items of a list, of `1,2,4` or of `1 2 4`."""
+    items = listed(value)
     if are_large or len(items) == 1 or any(re.fullmatch("0[0-9]{2}", str(item)) for item in items):
         refuse_thousands(items, are_large)  # in brackets, [1,100] is two widths
     split = (re.findall(r"[^,\s]+", item) if isinstance(item, str) else [item] for item in items)

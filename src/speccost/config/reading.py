@@ -15,7 +15,7 @@ from speccost.config.typed import Typed
 from speccost.core.errors import Refusal
 from speccost.core.files import MOST_NESTING, TOO_DEEP, read_text
 
-MOST_ALIASED_CHARACTERS = 1_000_000
+MOST_ALIASED = 1_000_000  # characters that a file's aliases may stand for, in all
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,10 +46,8 @@ class _Loader(yaml.SafeLoader):
             if node not in self._extents:
                 raise self._refusal(event, f"*{event.anchor} is used inside its own anchor, &{event.anchor}")
             self._aliased += self._extents[node][1]
-            if self._aliased > MOST_ALIASED_CHARACTERS:
-                raise self._refusal(
-                    event, f"aliases expand past the limit of {MOST_ALIASED_CHARACTERS:,} characters"
-                )
+            if self._aliased > MOST_ALIASED:
+                raise self._refusal(event, f"aliases expand past the limit of {MOST_ALIASED:,} characters")
         elif isinstance(node, yaml.ScalarNode):
             self._extents[node] = 0, 1 + len(node.value)
         else:
@@ -137,12 +135,8 @@ def _refuse_lost_text(given: Mapping[str, Any], file: Path, written: Any) -> Non
     nested = (part for value in given.values() if not isinstance(value, int) for part in _parts(value))
     bare = {part for part in nested if type(part) is int}
     for part in _parts(written):
-        if (
-            isinstance(part, Typed)
-            and type(part.guess) is int
-            and part.guess in bare
-            and str(part.guess) != part
-        ):
+        is_bare = isinstance(part, Typed) and type(part.guess) is int and part.guess in bare
+        if is_bare and str(part.guess) != part:
             raise Refusal(f"{file} line {part.line}: YAML reads {part} as {part.guess}; put it in quotes")
 
 

@@ -6,7 +6,7 @@ from speccost.config.section import Real, Section, Share, Whole
 
 
 class Sampling(Section):
-    """Temperature first, then top_k, then top_p. A filter that is None is left to the server, or is off."""
+    """Temperature applies first, then top_k, then top_p. None means the server's default, or no filter."""
 
     temperature: Real = Field(ge=0, le=100)
     top_p: Share | None = Field(None, gt=0, le=1)

@@ -23,7 +23,7 @@ MOST_WIDTH, MOST_DEPTH, MOST_CELLS, MOST_CONTEXT, MOST_LISTED = 65_536, 64, 20_0
 
 
 def plain_word(value: Any) -> Any:
-    """YAML reads a bare off as false, and people capitalise."""
+    """Return a fixed word in lower case. False becomes "off", since that is how YAML reads a bare off."""
     if not (value is False or isinstance(value, str)):
         return value
     word = str(value).strip().lower()
@@ -35,16 +35,12 @@ def plain_key(key: Any) -> str:
 
 
 def also(spellings: Mapping[str, str]) -> BeforeValidator:
-    """A fixed word that has other spellings."""
+    """Return a validator for a fixed word that also accepts these other spellings."""
     return BeforeValidator(lambda value: spellings.get(str(word := plain_word(value)), word))
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _one_or_more(item: Any, items_of: Callable[[Any], list[Any]], is_sorted: bool = False) -> BeforeValidator:
-    """Duplicates go, and a list of one becomes its item, so that equal configs are stored alike."""
+    """Return a validator that drops duplicates and unwraps a list of one, so equal configs are stored alike."""
     adapter = TypeAdapter(list[item], config=ConfigDict(defer_build=True))
 
     def validate(given: Any) -> Any:
@@ -63,7 +59,7 @@ def _one_or_more(item: Any, items_of: Callable[[Any], list[Any]], is_sorted: boo
 
 def _drafters(given: Any) -> list[Any]:
     drafters = []
-    for item in _listed(given):
+    for item in numbers.listed(given):
         # A file's name may hold a comma. Path.exists would raise on a text that is too long for a name.
         if isinstance(item, str) and "," in item and not os.path.exists(item):  # noqa: PTH110
             drafters += [name.strip() for name in item.split(",") if name.strip()]
@@ -72,7 +68,7 @@ def _drafters(given: Any) -> list[Any]:
     return drafters
 
 
-Word, Listed = BeforeValidator(plain_word), BeforeValidator(_listed)
+Word, Listed = BeforeValidator(plain_word), BeforeValidator(numbers.listed)
 Several = BeforeValidator(lambda value: numbers.several(value))
 Whole = Annotated[int, BeforeValidator(numbers.whole)]
 Real = Annotated[float, BeforeValidator(numbers.number)]
@@ -100,9 +96,7 @@ Widths = Annotated[
     Field(min_length=1),
     AfterValidator(lambda widths: sorted(set(widths))),
 ]
-Depths = Annotated[
-    list[Depth], Several, Field(min_length=1), AfterValidator(lambda depths: sorted({0, *depths}))
-]
+Depths = Annotated[list[Depth], Several, Field(min_length=1), AfterValidator(lambda ks: sorted({0, *ks}))]
 Metric = Annotated[Literal["latency", "energy", "stall", "memory"], Word]
 PerMetric = dict[Metric, Annotated[Share, Field(ge=0, le=1e6)]]
 

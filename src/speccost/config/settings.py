@@ -20,9 +20,11 @@ from speccost.config.section import (
     Word,
 )
 
+DEPTH_KEYS = ("num_speculative_tokens", "max_draft_len", "draft_len_")  # of vLLM and TensorRT-LLM
+
 
 class Measure(Section):
-    # Those that do not change what a step costs.
+    # These keys do not change what a step costs, so changing them keeps the stored cells.
     free_keys: ClassVar = {"timeout_seconds", "max_contention", "idle_seconds", "prefill", "load_seconds"}
 
     precision: Share = Field(0.01, gt=0, lt=1)
@@ -72,9 +74,7 @@ class Export(Section):
     @field_validator("vllm", "trtllm")
     @classmethod
     def _without_depths(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        if taken := [
-            key for key in keys if key.startswith(("num_speculative_tokens", "max_draft_len", "draft_len_"))
-        ]:
+        if taken := [key for key in keys if key.startswith(DEPTH_KEYS)]:
             raise ValueError(f"leave {taken[0]} out: the plan sets it")
         return keys
 
@@ -90,9 +90,8 @@ class BaseSubject(Section):
     def _names_a_folder(cls, name: str) -> str:
         plain = all(letter.isalnum() or letter in "._-+" for letter in name)
         if not (plain and name[:1].isalnum() and len(name.encode()) <= 100):
-            raise ValueError(
-                f"{name!r} must name a folder: up to 100 letters, digits and . _ - +, no sign first"
-            )
+            rule = "up to 100 letters, digits and . _ - +, starting with a letter or digit"
+            raise ValueError(f"{name!r} must name a folder: {rule}")
         if name.lower().endswith((".parquet", ".html")):
             raise ValueError(f"{name!r} could be taken for one of the result files")
         return name
@@ -123,7 +122,7 @@ class Settings(Section):
     def _consistent(self) -> Self:
         check_one_way_to_depths(self.depths, None if self.max_depth == 3 else self.max_depth)
         if self.plan.budget is not None and self.search == "full":
-            raise ValueError("plan.budget limits only `search: pruned`")
+            raise ValueError("plan.budget applies only with `search: pruned`")
         if self.energy == "off" and "energy" in self.plan.objective | self.plan.tolerance:
-            raise ValueError("the plan weighs energy, but energy is off")
+            raise ValueError("plan.objective or plan.tolerance names energy, but energy is off")
         return self

@@ -16,7 +16,7 @@ class Typed(str):
 
 
 def as_text(value: Any) -> Any:
-    """Of the values that come without their text, only a whole number has one usual spelling."""
+    """Return a scalar as text. Refuse one such as 3.10 or `on`, if its spelling was lost when it was parsed."""
     if isinstance(value, str) or type(value) is int:
         return str(value)
     if isinstance(value, Mapping | list | tuple):

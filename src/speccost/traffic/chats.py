@@ -28,7 +28,7 @@ def plain_name(name: str) -> str:
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """An object's keys in one spelling, without its nulls. Anything else has none."""
+    """Return an object with its keys in lower case and without its nulls, or {} for any other value."""
     if not isinstance(value, dict):
         return {}
     return {plain_name(key): item for key, item in value.items() if item is not None}
@@ -77,7 +77,7 @@ def text_of(content: Any) -> str:
 
 
 def chat(turns: list[Any]) -> Messages:
-    """The conversation up to the last turn that the model answers."""
+    """Return the conversation up to the last turn that the model answers."""
     messages: Messages = []
     for turn in map(fields, turns):
         if turn.get("type") == "reasoning":

@@ -18,7 +18,7 @@ NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 
 
 def read(path: Path, file: TextIO, head: str) -> Rows | None:
-    """None if the file, which starts with `head`, is not a table."""
+    """Return the file's rows, or None if it is not a table. `head` is the start of the file."""
     csv.field_size_limit(LARGEST_PARSED_ROW)
     is_table = path.suffix.lower() in (".csv", ".tsv")
     starts = {delimiter: _first_rows(head, delimiter) for delimiter in DELIMITERS + NO_DELIMITER}
@@ -62,14 +62,12 @@ def _is_regular(rows: list[list[str]]) -> bool:
 
 
 def _is_unnamed_table(rows: list[list[str]], is_spaced: bool) -> bool:
-    """Prose may have a comma in every line, but does not start with a row of names or an index column."""
+    """Tell a table from prose, which may have commas but has no row of names and no index column."""
     if len(rows) < 2 or len(rows[0]) < 2 or not _is_regular(rows):
         return False
     most_words = 1 if is_spaced else 3
-    has_names = all(
-        len(cell.split()) <= most_words and re.fullmatch(r"[\w ()-]{0,40}", cell) for cell in rows[0]
-    )
-    return has_names or all(re.fullmatch(r"[\w-]*\d", cells[0]) for cells in rows)
+    names = [len(cell.split()) <= most_words and re.fullmatch(r"[\w ()-]{0,40}", cell) for cell in rows[0]]
+    return all(names) or all(re.fullmatch(r"[\w-]*\d", cells[0]) for cells in rows)
 
 
 def _rows(path: Path, file: TextIO, delimiter: str, header: list[str]) -> Rows:
@@ -98,7 +96,5 @@ def _rows(path: Path, file: TextIO, delimiter: str, header: list[str]) -> Rows:
             if len(cells) < len(names) or _filled(cells[len(names) :]):
                 yield number, Unusable("with more or fewer cells than the header")
             else:
-                yield (
-                    number,
-                    {name: cell.strip(" \xa0") or None for name, cell in zip(names, cells, strict=False)},
-                )
+                values = (cell.strip(" \xa0") or None for cell in cells)
+                yield number, dict(zip(names, values, strict=False))

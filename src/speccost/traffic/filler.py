@@ -19,5 +19,5 @@ def _text() -> str:
 
 
 def filler(characters: int) -> str:
-    """A shorter one is the start of a longer one, so that a prefix cache serves both."""
+    """Return this much text. It always starts the same, so that a prefix cache serves every length."""
     return (_text() * (characters // len(_text()) + 1))[:characters]

@@ -35,12 +35,12 @@ class Fitted(NamedTuple):
 
     @property
     def has_own_budget(self) -> bool:
-        """So an answer that reaches it is as long as it would be when served."""
+        """The budget is the request's own max_tokens, so an answer that reaches it was not cut short."""
         return self.budget == self.prompt.max_tokens
 
 
 def padded(prompt: Prompt, characters: int) -> Prompt:
-    """As an earlier turn of the chat, so that the request itself stays as it is."""
+    """Return the prompt with filler as an earlier turn of the chat, so that the request itself is unchanged."""
     messages = prompt.messages
     at = next(at for at, message in enumerate(messages) if message["role"] not in ("system", "developer"))
     turn = [{"role": "user", "content": filler(characters)}, {"role": "assistant", "content": "Noted."}]
@@ -48,20 +48,19 @@ def padded(prompt: Prompt, characters: int) -> Prompt:
 
 
 def cut(prompt: Prompt, share: float) -> Prompt:
-    """Each message loses its middle, since a request is usually at one of its ends."""
+    """Return the prompt without the middle of each message, since the question is usually at one end."""
 
     def shorter(text: str | None) -> str | None:
         half = max(round(share * len(text or "")), KEPT_CHARACTERS) // 2
         return text and (f"{text[:half]} {text[-half:]}" if 2 * half < len(text) else text)
 
-    return replace(
-        prompt, messages=[each | {"content": shorter(each["content"])} for each in prompt.messages]
-    )
+    messages = [each | {"content": shorter(each["content"])} for each in prompt.messages]
+    return replace(prompt, messages=messages)
 
 
 @dataclass
 class Fitter:
-    """A subject's prompts, measured with its tokenizer."""
+    """Counts the tokens of a subject's prompts, and pads or cuts them to a context."""
 
     prompts: Sequence[Prompt]
     estimate: Callable[[Prompt], int]  # tokens, cheaply. It may refuse a prompt
@@ -80,7 +79,7 @@ class Fitter:
 
     @cached_property
     def usable(self) -> list[Fitted]:
-        """As they are, in a seeded order."""
+        """These are the prompts that the model can take, unchanged and in a seeded order."""
         found = []
         for prompt in self.prompts:
             try:
@@ -96,22 +95,19 @@ class Fitter:
         Random(self.seed).shuffle(found)
         if len(categories := list(category_shares(found))) <= MOST_CATEGORIES:
             return found
-        # As one, since a small sample misses most of them, and their share would be lost.
-        named = categories[: MOST_CATEGORIES - 1]
-        return [
-            each
-            if each.prompt.category in named
-            else each._replace(prompt=replace(each.prompt, category=OTHER))
-            for each in found
-        ]
+        # The rare categories count as one, since a small sample would miss most of them and lose their share.
+        for at, each in enumerate(found):
+            if each.prompt.category not in categories[: MOST_CATEGORIES - 1]:
+                found[at] = each._replace(prompt=replace(each.prompt, category=OTHER))
+        return found
 
     @property
     def lengths(self) -> list[int]:
-        """The traffic's contexts: each prompt with half of its answer."""
+        """These are the traffic's contexts: each prompt with half of its answer."""
         return sorted(each.tokens + min(each.budget, USUAL_ANSWER) // 2 for each in self.usable)
 
     def at(self, context: int | None) -> list[Fitted]:
-        """Without a context, every prompt as it is."""
+        """Return the prompts that stand for this context, or with None all of them unchanged."""
         if context is None:
             return self.usable
 
@@ -158,26 +154,23 @@ class Fitter:
 
 
 def require_most(usable: int, skipped: dict[str, list[int]]) -> None:
-    """A few unusable prompts are skipped. Acceptance on a minority would not be the traffic's."""
+    """Refuse if most prompts were skipped, since the rest would not represent the traffic."""
     if (count := sum(map(len, skipped.values()))) > usable:
         cause = max(skipped, key=lambda cause: len(skipped[cause]))
         raise Refusal(f"{count} of {count + usable} prompts cannot be used: {len(skipped[cause])} {cause}")
 
 
 def category_shares(pool: Iterable[Fitted]) -> dict[str | None, float]:
-    """The commonest first."""
+    """Return each category's share of the prompts, the commonest first."""
     counts = Counter(each.prompt.category for each in pool)
     return {category: count / counts.total() for category, count in counts.most_common()}
 
 
 def topping_up(pool: Sequence[Fitted], taken: Iterable[Fitted]) -> list[Fitted]:
-    """What each category lacks of enough prompts for a figure of its own."""
-    taken = list(taken)
+    """Return the further prompts that each category needs, beyond `taken`, for a figure of its own."""
+    taken, more = list(taken), []
     counts, seen = Counter(each.prompt.category for each in taken), set(map(id, taken))
-    return [
-        each
-        for category in category_shares(pool)
-        for each in [each for each in pool if each.prompt.category == category and id(each) not in seen][
-            : max(PROMPTS_A_CATEGORY - counts[category], 0)
-        ]
-    ]
+    for category in category_shares(pool):
+        unused = [each for each in pool if each.prompt.category == category and id(each) not in seen]
+        more += unused[: max(PROMPTS_A_CATEGORY - counts[category], 0)]
+    return more

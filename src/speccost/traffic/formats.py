@@ -28,7 +28,7 @@ OTHER_SUFFIXES = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML
 
 @contextmanager
 def open_rows(path: Path) -> Iterator[tuple[str, Rows]]:
-    """What the rows' numbers count, "line" or "row", and the rows."""
+    """Yield what the rows' numbers count, "line" or "row", and the rows."""
     with path.open("rb") as file:
         start = file.read(512)
         if start.startswith(b"PAR1") and b"\0" in start:
@@ -59,7 +59,7 @@ def _text_rows(path: Path, file: TextIO) -> tuple[str, Rows]:
 
 
 def _is_yaml(lines: list[str]) -> bool:
-    """Lines such as `Question: why?` are prompts too, so it takes a list or nesting to tell."""
+    """Recognise YAML by a list or by nesting, since lines such as `Question: why?` are prompts too."""
     lines = [line for line in lines if not line.startswith(("#", "---", "..."))]
     return (
         all(re.match(r"\s|-( |$)|[\w-]+:( |$)", line) for line in lines)
@@ -90,7 +90,7 @@ def _parquet_rows(path: Path, file: BinaryIO) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column the keys of all the others, as nulls."""
+    """Drop the nulls with which Parquet gives every object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -5,13 +5,13 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import ijson
 
 from speccost.core.errors import Refusal
 from speccost.core.files import TOO_DEEP, Nesting, is_too_deep
-from speccost.traffic.chats import Unusable, parsed, plain_name
+from speccost.traffic.chats import parsed, plain_name
 from speccost.traffic.lines import LARGEST_PARSED_ROW, Rows, numbered_lines
 from speccost.traffic.request import PROMPT_KEYS
 
@@ -46,9 +46,7 @@ def read(path: Path, file: TextIO, lines: list[str], head: str) -> tuple[str, Ro
             return "row", _items(path, file, prefix)
         elif len(lines) > 1 and (re.fullmatch(r"[\[{\s]+", lines[0]) or (is_json(lines) and not any(whole))):
             return "row", _items(path, file, "")
-    return "line", (
-        (row, parsed(line) if isinstance(line, str) else line) for row, line in numbered_lines(file)
-    )
+    return "line", numbered_lines(file, parsed)
 
 
 def _rows_prefix(head: str) -> str | None:

@@ -1,6 +1,6 @@
 """A text file's lines, read in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from speccost.traffic.chats import Unusable
@@ -12,8 +12,8 @@ Rows = Iterator[tuple[int, Any]]
 LARGEST_PARSED_ROW = 4 * LARGEST_ROW_BYTES
 
 
-def numbered_lines(file: TextIO) -> Rows:
-    """The lines that are not blank, stripped."""
+def numbered_lines(file: TextIO, parse: Callable[[str], Any] = str) -> Rows:
+    """Yield the number and the parsed, stripped text of each line that is not blank."""
     for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW_BYTES), ""), 1):
         if len(line) == LARGEST_ROW_BYTES:
             while line and not line.endswith("\n"):
@@ -21,4 +21,4 @@ def numbered_lines(file: TextIO) -> Rows:
             yield number, Unusable(TOO_LONG)
         # Files that were joined keep a byte-order mark each.
         elif line := line.removeprefix("\ufeff").strip():
-            yield number, line
+            yield number, parse(line)

@@ -9,7 +9,7 @@ LOOP_TOKENS = 12
 
 
 def loop_start(text: Sequence[int] | str, least: int = LOOP_TOKENS) -> int:
-    """Where the text starts to repeat itself back to back, or its length if it never does.
+    """Return where the text starts to repeat itself back to back, or its length if it never does.
 
     A loop is `least` or more tokens that each equal the token one period earlier, and that go on for
     a whole period or to the end of the text.

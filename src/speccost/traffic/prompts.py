@@ -12,20 +12,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from speccost import __version__
 from speccost.core.errors import Refusal
-from speccost.core.files import digest
-from speccost.traffic import cache
+from speccost.core.files import digest, replacing
 from speccost.traffic.chats import NO_TEXT, Messages, Unusable
 from speccost.traffic.request import Prompt, ignored_settings, prompt_of, request_of
 
 __all__ = ["Messages", "Prompt", "Skipped", "Traffic", "prompt_file", "read_traffic", "split_prompts"]
 
 SHIPPED = Path(__file__).with_name("prompts.txt")
+CACHE = Path(".snakemake/speccost")  # keeps a large file's sample for the other processes of a run
 MOST_PROMPTS, MOST_SAMPLE_BYTES, NAMED_ROWS = 1024, 32 << 20, 5
 LARGEST_FILE_BYTES, LARGEST_UNCACHED_BYTES = 16 << 30, 2 << 20
 WITHHELD = "may quote a prompt; `keep_text: true` shows it"  # ends a message about text that is left out
@@ -35,6 +34,10 @@ WITHHELD = "may quote a prompt; `keep_text: true` shows it"  # ends a message ab
 class Skipped:
     count: int
     rows: list[int]  # the first few
+
+    def describe(self, cause: str, unit: str) -> str:
+        rows = ", ".join(map(str, self.rows)) + (", ..." if self.count > len(self.rows) else "")
+        return f"{self.count:,} {cause} ({unit}{'s' if self.count > 1 else ''} {rows})"
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,7 @@ def read_traffic(given: str | None, seed: int = 0) -> Traffic:
         if not stat.S_ISREG(status.st_mode):
             raise Refusal(f"cannot read {path}: it is a folder or a pipe, not a file")
         if status.st_size > LARGEST_FILE_BYTES:
-            raise Refusal(
-                f"{path} is larger than the limit of {LARGEST_FILE_BYTES >> 30} GiB; give a part of it"
-            )
+            raise Refusal(f"{path} is over the limit of {LARGEST_FILE_BYTES >> 30} GiB; give a part of it")
         key = digest([str(path.resolve()), status.st_size, status.st_mtime_ns, seed, __version__])
         return _cached_sample(path, seed, key, status.st_size)
     except OSError as error:
@@ -71,20 +72,24 @@ def read_traffic(given: str | None, seed: int = 0) -> Traffic:
 def _cached_sample(path: Path, seed: int, key: str, size: int) -> Traffic:
     if size <= LARGEST_UNCACHED_BYTES:
         return _sample(path, seed)
-    adapter = TypeAdapter(Traffic)
-    with suppress(ValueError):
-        return replace(adapter.validate_json(cache.load(path, key) or b""), path=path)
+    adapter, entry = TypeAdapter(Traffic), CACHE / f"prompts-{digest(str(path.resolve()))}"
+    with suppress(OSError, ValueError), entry.open("rb") as file:
+        if file.readline() == f"{key}\n".encode():
+            return replace(adapter.validate_json(file.read()), path=path)
     traffic = _sample(path, seed)
-    with suppress(ValueError):
-        cache.store(path, key, adapter.dump_json(traffic))
+    with suppress(OSError, ValueError), replacing(entry) as scratch:
+        scratch.touch(mode=0o600, exist_ok=False)  # it holds the user's text
+        with scratch.open("wb") as file:
+            file.writelines([f"{key}\n".encode(), adapter.dump_json(traffic)])
     return traffic
 
 
 def _sample(path: Path, seed: int) -> Traffic:
     from speccost.traffic.formats import open_rows
 
-    sample, usable = _Sample(seed), 0
+    heap: list[tuple[float, int, Prompt, set[str]]] = []  # ranks are negated: the highest pops first
     skipped: dict[str, Skipped] = {}
+    draw, usable, size, cutoff = random.Random(seed).random, 0, 0, 1.0
     with open_rows(path) as (unit, rows):
         for number, row in rows:
             try:
@@ -95,52 +100,33 @@ def _sample(path: Path, seed: int) -> Traffic:
                 cause = str(error) if isinstance(error, Unusable) else "with a value that cannot be sent"
                 earlier = skipped.get(cause, Skipped(0, []))
                 skipped[cause] = Skipped(earlier.count + 1, [*earlier.rows, number][:NAMED_ROWS])
-            else:
-                usable += 1
-                sample.offer(prompt, request)
+                continue
+            usable += 1
+            if (rank := draw()) < cutoff:
+                heapq.heappush(heap, (-rank, number, prompt, ignored_settings(request)))
+                size += prompt.size
+            while len(heap) > MOST_PROMPTS or size > MOST_SAMPLE_BYTES:
+                negated, _, dropped, _ = heapq.heappop(heap)
+                # Without the cutoff, short prompts would fill the room that a long one leaves.
+                size, cutoff = size - dropped.size, -negated
     if not usable or sum(each.count for each in skipped.values()) > usable:
         raise Refusal(_why_unusable(path, unit, usable, skipped))
-    return Traffic(path, unit, sample.prompts(), usable, skipped, sample.ignored())
-
-
-class _Sample:
-    def __init__(self, seed: int) -> None:
-        self._draw = random.Random(seed).random
-        self._heap: list[
-            tuple[float, int, Prompt, set[str]]
-        ] = []  # ranks are negated: the highest pops first
-        self._bytes, self._cutoff = 0, 1.0
-
-    def offer(self, prompt: Prompt, request: dict[str, Any]) -> None:
-        if (rank := self._draw()) >= self._cutoff:
-            return
-        heapq.heappush(self._heap, (-rank, prompt.row, prompt, ignored_settings(request)))
-        self._bytes += prompt.size
-        while len(self._heap) > MOST_PROMPTS or self._bytes > MOST_SAMPLE_BYTES:
-            negated, _, dropped, _ = heapq.heappop(self._heap)
-            # Without the cutoff, short prompts would fill the room that a long one leaves.
-            self._bytes, self._cutoff = self._bytes - dropped.size, -negated
-
-    def prompts(self) -> list[Prompt]:
-        return sorted((prompt for _, _, prompt, _ in self._heap), key=lambda prompt: prompt.row)
-
-    def ignored(self) -> list[str]:
-        return sorted({name for *_, names in self._heap for name in names})
+    prompts = sorted((prompt for _, _, prompt, _ in heap), key=lambda prompt: prompt.row)
+    ignored = sorted({name for *_, names in heap for name in names})
+    return Traffic(path, unit, prompts, usable, skipped, ignored)
 
 
 def _why_unusable(path: Path, unit: str, usable: int, skipped: dict[str, Skipped]) -> str:
     if not skipped:
         return f"{path} holds no prompts"
-    causes = "; ".join(
-        f"{each.count:,} {cause} ({unit} {', '.join(map(str, each.rows))}{', ...' if each.count > NAMED_ROWS else ''})"
-        for cause, each in sorted(skipped.items(), key=lambda item: -item[1].count)
-    )
-    mend = 'Give the text under "prompt" or "messages"' if NO_TEXT in skipped else "Mend or remove those rows"
+    commonest_first = sorted(skipped, key=lambda cause: -skipped[cause].count)
+    causes = "; ".join(skipped[cause].describe(cause, unit) for cause in commonest_first)
+    mend = 'Give the text under "prompt" or "messages"' if NO_TEXT in skipped else "Fix or remove those rows"
     return f"{path}: {'most rows are unusable' if usable else 'no row is usable'}: {causes}. {mend}"
 
 
 def split_prompts(prompts: list[Prompt]) -> tuple[list[Prompt], list[Prompt]]:
-    """The prompts for the sweep, and about every fourth of each category, kept back for confirming the plan."""
+    """Return the prompts for the sweep, and those held back for `confirm`: a quarter of each category."""
     order = sorted(range(len(prompts)), key=lambda index: prompts[index].category or "")
     kept: set[int] = set()
     for count, (before, index) in enumerate(pairwise(order), 2):

@@ -84,7 +84,7 @@ class Prompt:
 
     @cached_property
     def size(self) -> int:
-        """UTF-8 bytes of the contents, tool calls and tools."""
+        """This counts the UTF-8 bytes of the contents, tool calls and tools."""
         size = _json_size(self.tools)
         for message in self.messages:
             size += len((message["content"] or "").encode()) + _json_size(message.get("tool_calls"))
@@ -96,7 +96,7 @@ def _json_size(value: Any) -> int:
 
 
 def request_of(row: Any) -> dict[str, Any]:
-    """A row's keys, with those of the request that a log or a batch file wraps."""
+    """Return a row's keys, merged with those of the request inside it if a log or a batch file wraps one."""
     if isinstance(row, Unusable):
         raise row
     request = fields(row) if isinstance(row, dict) else {"prompt": row}
@@ -133,10 +133,8 @@ def prompt_of(request: dict[str, Any], row: int) -> Prompt:
         _limit(_first(request, LIMITS)),
         _sampling(*(str(request.get(key, "")) for key in SAMPLING_KEYS)),
     )
-    if (
-        prompt.size + _json_size(prompt.chat_template_kwargs) + _json_size(prompt.tool_choice)
-        > LARGEST_ROW_BYTES
-    ):
+    settings_size = _json_size(prompt.chat_template_kwargs) + _json_size(prompt.tool_choice)
+    if prompt.size + settings_size > LARGEST_ROW_BYTES:
         raise Unusable(TOO_LONG)
     return prompt
 
@@ -153,14 +151,11 @@ def ignored_settings(request: dict[str, Any]) -> set[str]:
 
 
 def _first(request: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if value := request.get(key):
-            return value
-    return None
+    return next(filter(None, map(request.get, keys)), None)
 
 
 def _chat_or_text(value: Any) -> Any:
-    """A prompt may itself be JSON, so text is decoded only if it holds messages."""
+    """Return the messages that JSON text holds, or else the value itself, since a prompt may be JSON too."""
     with suppress(Unusable):
         inner = decoded(value)
         if "messages" in fields(inner) or (isinstance(inner, list) and inner and is_message(inner[0])):
@@ -195,7 +190,7 @@ def _setting(request: dict[str, Any], key: str, kind: type) -> Any:
 
 
 def _tool(given: Any) -> dict[str, Any]:
-    """The chat API's form. The Responses and Anthropic APIs give the function's keys at the top."""
+    """Return a tool in the chat API's form. The Responses and Anthropic APIs have no `function` level."""
     tool = fields(given)
     function = fields(tool.get("function", tool))
     if "name" not in function:

@@ -1,4 +1,4 @@
-"""What a file of prompts implies for a sweep, and the words for it."""
+"""Derives a sweep's default context and sampling from the prompts, and describes them for the output."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,22 +6,22 @@ from statistics import median
 
 from speccost.config.sampling import GREEDY, Sampling
 from speccost.traffic.fit import USUAL_ANSWER, Fitted
-from speccost.traffic.prompts import SHIPPED, Prompt, Traffic
+from speccost.traffic.prompts import NAMED_ROWS, SHIPPED, Prompt, Skipped, Traffic
 
 LEAST_CONTEXT = 256
 BYTES_A_TOKEN = 4
 ROUGHNESS, LONG_TAIL = 1.15, 2
 SAMPLED_SHARE = 0.25  # of the requests, from which most batches hold one that samples
-MOST_NAMED = 5
+MOST_CAUSES = 5
 SOURCES = {
     "own": "of about this length",
-    "padded": "with real text put before them",
-    "cut": "cut down from longer ones",
+    "padded": "padded to this length",
+    "cut": "shortened to this length",
 }
 
 
 def rough_lengths(prompts: Sequence[Prompt]) -> list[int]:
-    """Each prompt with half of its answer, in tokens, without a tokenizer."""
+    """Return each prompt's length with half of its answer, in tokens estimated from bytes."""
     return sorted(
         each.size // BYTES_A_TOKEN + min(each.max_tokens or USUAL_ANSWER, USUAL_ANSWER) // 2
         for each in prompts
@@ -29,14 +29,14 @@ def rough_lengths(prompts: Sequence[Prompt]) -> list[int]:
 
 
 def usual_context(prompts: Sequence[Prompt]) -> int:
-    """Their median, rounded down to 256, 384, 512, 768 and so on, so that next week's file gives the same."""
+    """Return the median length, rounded down to 256, 384, 512, 768..., so that similar files agree."""
     middle = max(int(median(rough_lengths(prompts))), LEAST_CONTEXT)
     step = 1 << (middle.bit_length() - 2)
     return middle // step * step
 
 
 def covering_context(prompts: Sequence[Prompt], output_tokens: int | None) -> int:
-    """One that prices a load of these prompts, unless a few are so long that it would misprice the rest."""
+    """Return a context that covers 99% of the prompts, or only the median if that is under half as long."""
     sizes = sorted(each.size // BYTES_A_TOKEN for each in prompts)
     middle, most = (
         context_of_load(round(ROUGHNESS * sizes[at]), output_tokens)
@@ -46,33 +46,32 @@ def covering_context(prompts: Sequence[Prompt], output_tokens: int | None) -> in
 
 
 def context_of_load(input_tokens: int, output_tokens: int | None) -> int:
-    """The mean length while decoding, rounded up by at most an eighth, so that a like load gives the same."""
+    """Return the mean length while decoding, rounded up by at most an eighth, so that similar loads agree."""
     mean = max(input_tokens + (output_tokens or USUAL_ANSWER) // 2, 64)
     step = 1 << (mean.bit_length() - 4)
     return -(-mean // step) * step
 
 
 def _settings(prompts: Sequence[Prompt]) -> Counter[Sampling]:
-    return Counter(
-        GREEDY if not each.sampling or each.sampling.is_greedy else each.sampling for each in prompts
-    )
+    settings = (each.sampling or GREEDY for each in prompts)
+    return Counter(GREEDY if each.is_greedy else each for each in settings)
 
 
 def usual_sampling(prompts: Sequence[Prompt]) -> Sampling:
-    """The one setting at which a step's cost is measured."""
+    """Return the one sampling setting at which a step's cost is measured."""
     sampled = [pair for pair in _settings(prompts).most_common() if not pair[0].is_greedy]
     return sampled[0][0] if sum(count for _, count in sampled) >= SAMPLED_SHARE * len(prompts) else GREEDY
 
 
 def describe_sampling(prompts: Sequence[Prompt]) -> str:
-    """Where each request has its own."""
+    """Describe the requests' own sampling settings, for a subject that sets no `sampling`."""
     counts = _settings(prompts)
     if len(counts) == 1:
         (only,) = counts
         return f"{only} (each request's own)" if any(each.sampling for each in prompts) else str(only)
     shares = [f"{count / len(prompts):.0%} {setting}" for setting, count in counts.most_common(3)]
     more = ["others"] if len(counts) > 3 else []
-    return f"each request's own ({'; '.join([*shares, *more])}), with costs at {usual_sampling(prompts)}"
+    return f"each request's own ({'; '.join([*shares, *more])}), with step costs measured at {usual_sampling(prompts)}"
 
 
 def describe_file(traffic: Traffic) -> str:
@@ -90,23 +89,12 @@ def describe_fit(used: Sequence[Fitted], is_fitted: bool, mean_tokens: float | N
 
 
 def remarks_on(traffic: Traffic, skipped_later: dict[str, list[int]]) -> list[str]:
-    """`skipped_later` has the rows of the sample that this subject could not take."""
-
-    def named(rows: list[int], count: int) -> str:
-        shown = sorted(rows)[:MOST_NAMED]
-        numbers = ", ".join(map(str, shown)) + (", ..." if count > len(shown) else "")
-        return f"{traffic.unit}{'s' if count > 1 else ''} {numbers}"
-
-    remarks = [
-        f"Skipped in {traffic.path.name}: {each.count:,} {cause} ({named(each.rows, each.count)})."
-        for cause, each in traffic.skipped.items()
-    ]
-    remarks += [
-        f"Skipped in {traffic.path.name}: {len(rows):,} {cause} ({named(rows, len(rows))})."
-        for cause, rows in list(skipped_later.items())[:MOST_NAMED]
-    ]
-    if traffic.ignored:
-        remarks.append(
-            f"The requests' {', '.join(traffic.ignored)} were not passed on, and can change acceptance."
-        )
+    """Return notes on skipped rows and ignored settings. `skipped_later` has the rows that the model refused."""
+    skipped = dict(traffic.skipped)
+    for cause, rows in list(skipped_later.items())[:MOST_CAUSES]:
+        skipped[cause] = Skipped(len(rows), sorted(rows)[:NAMED_ROWS])
+    file, ignored = traffic.path.name, ", ".join(traffic.ignored)
+    remarks = [f"Skipped in {file}: {each.describe(cause, traffic.unit)}." for cause, each in skipped.items()]
+    if ignored:
+        remarks.append(f"These request settings were ignored, and can change acceptance: {ignored}.")
     return remarks

@@ -40,7 +40,7 @@ class Text:
 
     @cached_property
     def _templates(self) -> dict[str, str]:
-        """The chat templates by name. Files take the place of those in tokenizer_config.json."""
+        """These are the chat templates by name. Files override those in tokenizer_config.json."""
         folder = self._checkpoint.folder
         files = {"default": folder / "chat_template.jinja"}
         files["tool_use"] = folder / "additional_chat_templates/tool_use.jinja"
@@ -97,11 +97,11 @@ def _compiled(source: str) -> Any:
 
 
 def _for_template(messages: Messages) -> Messages:
-    """Templates take a tool call's arguments as an object, not as JSON, and would print a content of None."""
-    messages = [
-        {key: value for key, value in each.items() if value is not None} for each in deepcopy(messages)
-    ]
+    """Return the messages as templates take them: tool arguments as objects, and no content of None."""
+    messages = deepcopy(messages)
     for message in messages:
+        if message["content"] is None:
+            del message["content"]
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
     return messages
@@ -114,14 +114,12 @@ def _reject(message: str) -> NoReturn:
 
 
 def check_same_tokenizer(target: Checkpoint, draft: Checkpoint, has_text: bool) -> None:
-    """Ids must mean the same to both. Added tokens may differ, as they do between base and chat models."""
+    """Refuse a drafter whose token ids differ from the target's. Added tokens may, as in base and chat models."""
     if has_text:
         tokenizers = [Text(each).tokenizer for each in (target, draft)]
         added = {token for each in tokenizers for token in each.get_added_tokens_decoder()}
-        ours, theirs = (
-            {item for item in each.get_vocab().items() if item[1] not in added} for each in tokenizers
-        )
-        same = ours == theirs
+        ours, theirs = (each.get_vocab().items() for each in tokenizers)
+        same = all(token in added for _, token in ours ^ theirs)
     else:
         same = abs(target.shape.vocab - draft.shape.vocab) <= MOST_PADDING
     if not same:
