@@ -18,7 +18,6 @@ MOST_NESTING = 100
 TOO_DEEP = f"nested deeper than the limit of {MOST_NESTING} levels"
 BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
-INERT = NOT_STRUCTURE.translate(None, rb"\/bfnrtu")  # nor part of an escape. Dropping these first is faster
 
 
 class Nesting:
@@ -28,8 +27,8 @@ class Nesting:
         self._depth, self._unfinished = 0, b""  # the quote of an open string, and half an escape
 
     def exceeds_limit(self, piece: bytes) -> bool:
-        kept = (self._unfinished + piece).translate(None, INERT)
-        unescaped = kept.replace(b"\\\\", b"").replace(b'\\"', b"")
+        # Replacing an escape by as many bytes is faster than removing it.
+        unescaped = (self._unfinished + piece).replace(rb"\\", b"..").replace(rb"\"", b"..")
         # Strings without brackets go first, which leaves few parts. Every other part is inside a string.
         parts = unescaped.translate(BRACKET_STEPS, NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         self._unfinished = b'"' * (len(parts) % 2 == 0) + b"\\" * unescaped.endswith(b"\\")
