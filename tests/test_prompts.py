@@ -19,8 +19,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from speccost.config.sampling import Sampling
 from speccost.core.errors import Refusal
+from speccost.core.files import Nesting
 from speccost.models import checkpoint
-from speccost.traffic import cache, prompts
+from speccost.traffic import prompts
 from speccost.traffic.prompts import Prompt, Skipped, read_traffic, split_prompts
 from speccost.traffic.request import KNOWN_KEYS
 from speccost.traffic.text import Text
@@ -204,7 +205,11 @@ def test_a_tables_rows_are_named_by_their_first_line(read):
     ("name", "content", "message"),
     [
         ("a.jsonl", "\n \n", "holds no prompts"),
-        ("a.jsonl", '{"prompt": "a"}\n\n{"id": 1}\n{}', "most rows are unusable: 2 with no text (line 3, 4)"),
+        (
+            "a.jsonl",
+            '{"prompt": "a"}\n\n{"id": 1}\n{}',
+            "most rows are unusable: 2 with no text (lines 3, 4)",
+        ),
         ("a.jsonl", "Hello\nthere", "2 not valid JSON"),
         ("a.json", '[{"prompt": "a"}, {"prom', "not valid JSON at row 2"),
         ("a.txt", b"\xe9t\xe9", "not UTF-8"),
@@ -226,6 +231,46 @@ def test_a_tables_rows_are_named_by_their_first_line(read):
 def test_a_bad_file_is_refused_by_cause(read, name, content, message):
     with pytest.raises(Refusal, match=re.escape(message)):
         read(content, name)
+
+
+def nested(levels):
+    """A row of so many levels, with brackets and escapes in its text."""
+    text = json.dumps('\\"' + "[{" * 200 + "\\")
+    return f'{{"prompt": {text}, "extra": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", "[" * 400_000),
+        ("a.txt", "[" * 20_000 + "]" * 20_000),
+        ("a.json", '{"a":\n' * 80_000),
+        ("a.jsonl", "[" * 400_000),
+        ("a.json", f"[{nested(100)}]"),
+        ("a.json", "[" + '{"prompt": "a"},' * 30_000 + nested(200_000) + "]"),
+        ("a.csv", table([{"messages": "[" * 400_000}])),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_deep_nesting_is_refused(read, name, content):
+    with pytest.raises(Refusal, match="limit of 100 levels"):
+        read(content, name)
+
+
+@pytest.mark.parametrize("levels", [101, 200_000])
+def test_a_line_that_is_too_deep_is_skipped(read, levels):
+    traffic = read("\n".join([nested(levels), nested(100), nested(2)]))
+    assert traffic.usable == 2
+    assert traffic.skipped == {"nested deeper than the limit of 100 levels": Skipped(1, [1])}
+
+
+def test_nesting_is_followed_wherever_the_text_is_cut(read):
+    assert read(f"[{nested(99)}]", "a.json").usable == 1
+    for levels in (100, 101):
+        text = nested(levels).encode()
+        for cut in range(len(text)):
+            nesting = Nesting()
+            assert (nesting.exceeds_limit(text[:cut]) or nesting.exceeds_limit(text[cut:])) == (levels > 100)
 
 
 def test_a_missing_or_huge_file_is_refused_unread(tmp_path):
@@ -291,7 +336,7 @@ def test_a_large_files_sample_is_cached_privately(read, monkeypatch):
     read(content + jsonl([{"prompt": "Old"}]))
     first = read(content)
     assert first == uncached and read_traffic("a.jsonl") is first
-    (entry,) = cache.FOLDER.iterdir()
+    (entry,) = prompts.CACHE.iterdir()
     assert entry.stat().st_mode & 0o777 == 0o600
     entry.write_bytes(entry.read_bytes()[:99])
     prompts._cached_sample.cache_clear()
@@ -317,7 +362,7 @@ def test_no_category_is_lost_from_the_sweep(period, count):
 def templated(tmp_path):
     """Our Text and transformers' tokenizer, for a checkpoint with the given chat template."""
 
-    def templated(template, as_files=True):
+    def templated(template, as_files=True, keep_text=False):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
@@ -326,7 +371,7 @@ def templated(tmp_path):
         )
         reference.save_pretrained(tmp_path, save_jinja_files=as_files)
         (tmp_path / "config.json").write_text(json.dumps(checkpoint.cached("llama-3.2-1b").config))
-        return Text(checkpoint.cached(str(tmp_path))), reference
+        return Text(checkpoint.cached(str(tmp_path)), keep_text), reference
 
     return templated
 
@@ -355,6 +400,16 @@ def test_tools_and_kwargs_reach_the_template(templated, as_files):
 def test_an_error_in_the_template_is_a_refusal(templated, template):
     with pytest.raises(Refusal, match="the chat template refused a prompt"):
         templated(template)[0].encode(Prompt(EXCHANGE))
+
+
+@pytest.mark.parametrize("keep_text", [False, True])
+def test_a_templates_error_quotes_the_prompt_only_with_keep_text(templated, keep_text):
+    with pytest.raises(Refusal, match="Bad: xyzzy" if keep_text else "keep_text: true") as refused:
+        template = "{{ raise_exception('Bad: ' + messages[0].content) }}"
+        templated(template, keep_text=keep_text)[0].encode(Prompt(user("xyzzy")))
+    assert ("xyzzy" in str(refused.value)) == keep_text
+    with pytest.raises(Refusal, match="Roles must alternate"):
+        templated("{{ raise_exception('Roles must alternate') }}")[0].encode(Prompt(user("xyzzy")))
 
 
 def test_a_model_without_a_template_gets_the_bare_text(templated):

@@ -36,7 +36,7 @@ MOST_WIDTH = 8192  # where nothing else limits a batch
 KNOTS = {*range(1, 33), *(round(2 ** (eighths / 8)) for eighths in range(40, 105))}
 PREFILL_POINTS = CONTEXT_POINTS = 33
 ROUNDING = 1e-6
-NO_PREFILL = "Prefill was not measured, so there is no TTFT, and every other figure is too low, by more for longer prompts."
+NO_PREFILL = "Prefill was not measured, so there is no TTFT, and every other figure is too low."
 
 
 class DoesNotFit(ValueError):

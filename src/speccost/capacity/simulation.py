@@ -48,7 +48,7 @@ def known(figure: float) -> float | None:
 
 
 def price_of(policy: Policy, gpu_hour_price: float | None, rate: float) -> float:
-    """Returns the price of a million output tokens, from one replica at this rate. One with no GPU is priced as one GPU."""
+    """Returns the price of a million output tokens at this rate. A replica with no GPU is priced as one GPU."""
     if gpu_hour_price is None or policy.model.gpus is None:
         return math.nan
     return (

@@ -131,7 +131,7 @@ class Sizing:
         return math.ceil(self.total / most) if most else None
 
     def replicas_at(self, slowdown: float) -> int | None:
-        """Returns the count if they were so much slower. It is never on the wrong side of `replicas`, which rests on a finer run."""
+        """Returns the count at this slowdown, never on the wrong side of `replicas`, which rests on a finer run."""
         if (
             self.slo and math.isfinite(slowdown) and not self.is_open
         ):  # clients move in waves, so it is no line

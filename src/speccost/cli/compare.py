@@ -33,7 +33,7 @@ def _by_cell(rows: list[Row]) -> dict[tuple[str, int, int], Row]:
 
 
 def _tables(folder: Path) -> dict[str, tuple[dict[tuple[str, int, int], Row], Provenance]]:
-    """Returns by their folders' names the tables of a subject's folder, a results folder, or the folder that holds one."""
+    """Returns by subject the tables in a subject's folder, a results folder, or the folder that holds one."""
     for pattern in (TABLE, f"results/*/{TABLE}", f"*/{TABLE}"):
         if files := [file for file in sorted(folder.glob(pattern)) if not _is_retired(file, folder)]:
             tables = {file.absolute().parent.name: CostTable.read(file) for file in files}

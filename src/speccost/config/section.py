@@ -1,6 +1,5 @@
 """A section of the configuration, and the types of its values. Unknown keys are refused."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -24,7 +23,7 @@ MOST_WIDTH, MOST_DEPTH, MOST_CELLS, MOST_CONTEXT, MOST_LISTED = 65_536, 64, 20_0
 
 
 def plain_word(value: Any) -> Any:
-    """YAML reads a bare off as false, and people capitalise."""
+    """Return a fixed word in lower case. False becomes "off", since that is how YAML reads a bare off."""
     if not (value is False or isinstance(value, str)):
         return value
     word = str(value).strip().lower()
@@ -36,16 +35,12 @@ def plain_key(key: Any) -> str:
 
 
 def also(spellings: Mapping[str, str]) -> BeforeValidator:
-    """A fixed word that has other spellings."""
+    """Return a validator for a fixed word that also accepts these other spellings."""
     return BeforeValidator(lambda value: spellings.get(str(word := plain_word(value)), word))
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _one_or_more(item: Any, items_of: Callable[[Any], list[Any]], is_sorted: bool = False) -> BeforeValidator:
-    """Duplicates go, and a list of one becomes its item, so that equal configs are stored alike."""
+    """Return a validator that drops duplicates and unwraps a list of one, so equal configs are stored alike."""
     adapter = TypeAdapter(list[item], config=ConfigDict(defer_build=True))
 
     def validate(given: Any) -> Any:
@@ -64,7 +59,7 @@ def _one_or_more(item: Any, items_of: Callable[[Any], list[Any]], is_sorted: boo
 
 def _drafters(given: Any) -> list[Any]:
     drafters = []
-    for item in _listed(given):
+    for item in numbers.listed(given):
         # A file's name may hold a comma. Path.exists would raise on a text that is too long for a name.
         if isinstance(item, str) and "," in item and not os.path.exists(item):  # noqa: PTH110
             drafters += [name.strip() for name in item.split(",") if name.strip()]
@@ -73,7 +68,7 @@ def _drafters(given: Any) -> list[Any]:
     return drafters
 
 
-Word, Listed = BeforeValidator(plain_word), BeforeValidator(_listed)
+Word, Listed = BeforeValidator(plain_word), BeforeValidator(numbers.listed)
 Several = BeforeValidator(lambda value: numbers.several(value))
 Whole = Annotated[int, BeforeValidator(numbers.whole)]
 Real = Annotated[float, BeforeValidator(numbers.number)]
@@ -101,36 +96,31 @@ Widths = Annotated[
     Field(min_length=1),
     AfterValidator(lambda widths: sorted(set(widths))),
 ]
-Depths = Annotated[
-    list[Depth], Several, Field(min_length=1), AfterValidator(lambda depths: sorted({0, *depths}))
-]
+Depths = Annotated[list[Depth], Several, Field(min_length=1), AfterValidator(lambda ks: sorted({0, *ks}))]
 Metric = Annotated[Literal["latency", "energy", "stall", "memory"], Word]
-PerMetric = dict[Metric, Annotated[Share, Field(ge=0)]]
-
-
-class UnknownKey(ValueError):
-    def __init__(self, spelled: Any, known: Mapping[str, Any]) -> None:
-        self.key = plain_key(spelled)
-        (nearest,) = difflib.get_close_matches(self.key, known, 1, 0)
-        super().__init__(f"unknown key {spelled!r}; the nearest is {nearest!r}")
+PerMetric = dict[Metric, Annotated[Share, Field(ge=0, le=1e6)]]
 
 
 class Section(BaseModel):
+    """A mapping in the config. Its keys may be in any letter case, and one whose value is null is left out."""
+
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True, extra="forbid"
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _plain_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         keys: dict[str, Any] = {}
         for spelled, value in given.items():
             key = plain_key(spelled)
             if key not in cls.model_fields:
-                raise UnknownKey(spelled, cls.model_fields)
-            if key in keys:
+                # pydantic reports it among all other faults, and the report then has the keys to suggest.
+                keys[str(spelled)] = list(cls.model_fields)
+            elif key in keys:
                 raise ValueError(f"{key!r} is given twice, in different spellings")
-            keys[key] = value
+            else:
+                keys[key] = value
         return {key: value for key, value in keys.items() if value is not None}

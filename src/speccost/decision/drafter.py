@@ -10,6 +10,7 @@ from speccost.planning.planner import Decision, Planner
 from speccost.planning.surface import CostSurface, neighbours
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Kind
+from speccost.subjects.prediction import PredictionKind
 from speccost.tables.table import CostTable
 
 Contexts = Mapping[float, float]  # each with its share of the traffic
@@ -35,9 +36,9 @@ class DrafterCosts:
     def depths(self) -> list[int]:
         return sorted({k for each in self.tables for k in each.frame["k"]})
 
-    @cached_property
+    @property
     def is_predicted(self) -> bool:
-        return self.tables[0].provenance.settings.get("subject", {}).get("kind") == "prediction"
+        return isinstance(self.kind, PredictionKind)
 
     @cached_property
     def acceptance_source(self) -> str | None:

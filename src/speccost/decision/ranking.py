@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from speccost.decision.option import Scenario
 from speccost.planning.cost import Evaluator, Weights
@@ -14,26 +14,26 @@ class Entry(NamedTuple):
     """What one deployment costs, and what it would cost without speculation."""
 
     scenario: Scenario
-    own: Mapping[str, float]  # by metric, and under a load also "replicas", before they are rounded up
-    plain: Mapping[str, float]
+    own: Mapping[Any, float]  # by metric, and under a load also "replicas", before they are rounded up
+    plain: Mapping[Any, float]
 
 
 class Rank(NamedTuple):
     spend: float  # an hour, or in GPUs where some price is not known; 0 with no load
     score: float  # by the objective; lower is better
-    metrics: Mapping[str, float]  # without drift
+    metrics: Mapping[Any, float]  # without drift
 
 
 def is_priced(scenarios: Sequence[Scenario]) -> bool:
     return all(each.load and each.load.gpu_hour_price and each.gpus is not None for each in scenarios)
 
 
-def ranks(entries: Sequence[Entry], objective: Mapping[str, float]) -> list[Rank]:
+def ranks(entries: Sequence[Entry], objective: Mapping[Any, float]) -> list[Rank]:
     """Subjects that differ only in their drafter share one k=0, so that drift between them decides nothing.
 
     With no load, latency counts times the price of a replica: twice the GPUs must be twice as fast to tie.
     """
-    plain: dict[str, dict[str, Mapping[str, float]]] = {}
+    plain: dict[str, dict[str, Mapping[Any, float]]] = {}
     for each in entries:
         plain.setdefault(each.scenario.baseline, {})[each.scenario.name] = each.plain
 

@@ -8,7 +8,7 @@ from speccost.subjects.kind import RESULTS
 
 
 def claim_folder() -> None:
-    """Holds the folder until this process ends. Unlike Snakemake's own lock, this one goes when its process is killed."""
+    """Holds the folder until this process ends. Unlike Snakemake's own lock, this one does not outlive a kill."""
     try:
         RESULTS.mkdir(exist_ok=True)
         fcntl.flock(

@@ -186,7 +186,8 @@ def _stored_sweep(asked: Sweep) -> Sweep | None:
     }
     measured = as_measured(settings["subject"], config["subjects"][0])
     measured |= grid if "measure" in settings else {}
-    sweep = Sweep(replace(kind, subject=parse_config(config | {"subjects": [measured]}).subjects[0]))
+    as_stored: Any = parse_config(config | {"subjects": [measured]}).subjects[0]
+    sweep = Sweep(replace(kind, subject=as_stored))
     sweep.keys, sweep.inputs, sweep.method = list(cells), settings["inputs"], settings["method_version"]
     sweep.cell_digest, sweep.depths = first.digest, sorted({key.k for key in cells})
 

@@ -26,7 +26,7 @@ class Sweep:
         self.answering = kind if isinstance(kind, TrafficKind) else None
         self.place, self.logs = str(self.folder.relative_to(RESULTS)), LOGS / kind.subject.name
         # Shared by the variants, so that a context or drafter keeps its records when it joins or leaves a list.
-        self.history = RESULTS / kind.subject.name / "history"
+        self.history: Path = RESULTS / kind.subject.name / "history"
         self.method, self.caveats = METHOD_VERSION, list[str]()
 
     @cached_property

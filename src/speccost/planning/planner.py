@@ -200,8 +200,8 @@ class Planner:
         if best.is_predicted:
             return f"{said}, which is within the prediction's error. Measure it"
         if contest.token_noise <= contest.step_noise:
-            return f"{said}, and most of that range is noise in the step times. Raise repeats, or use a quieter machine"
-        return f"{said}, and most of that range is noise in acceptance. {MORE_ACCEPTANCE[best.acceptance_source or 'trace']}"
+            return f"{said}, and most of that range is timing noise. Raise repeats, or use a quieter machine"
+        return f"{said}, and most of that range is acceptance. {MORE_ACCEPTANCE[best.acceptance_source or 'trace']}"
 
     def in_a_schedule(self, decision: Decision, tier: Candidate) -> Decision:
         """Where speculation does not pay, a schedule cannot unload the drafter. It runs what loses least.

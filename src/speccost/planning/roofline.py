@@ -125,7 +125,7 @@ class RooflineModel:
 def roofline_frame(
     table: pl.DataFrame, own: RooflineModel | None, others: Sequence[RooflineModel]
 ) -> pl.DataFrame:
-    """Returns each cell's limit. `share_of_limit` is the limit over the measured time, on the device that was measured."""
+    """Returns each cell's limit. On the measured device, `share_of_limit` is the limit over the time."""
     rows = []
     for model in filter(None, [own, *others]):
         for n, k, status, wall_ms, tokens, touched in table.select(

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from speccost.config.acceptance import Acceptance
+from speccost.config.faults import describe
 from speccost.core.errors import Refusal
 from speccost.devices.cards import CARDS, Hardware
 from speccost.models import checkpoint
@@ -25,11 +26,9 @@ NODE = 8
 
 def validated(name: str, kind: Any, given: Any) -> Any:
     try:
-        return TypeAdapter(kind).validate_python(given)
+        return TypeAdapter(dict[str, kind]).validate_python({name: given})[name]
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join([name, *map(str, fault["loc"])])
-        raise Refusal(f"{where}: {fault['msg'].removeprefix('Value error, ')}") from None
+        raise Refusal("; ".join(describe(error, {name: given}))) from None
 
 
 def read_hardware(given: Any) -> Hardware:

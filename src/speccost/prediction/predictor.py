@@ -183,7 +183,7 @@ class Predictor:
         return phases["draft"] / sum(phases.values())
 
     def prefill_ms(self, tokens: int, is_drafting: bool) -> tuple[float, float]:
-        """Returns the time to the first token on an idle replica, and the part of that which holds up other sequences."""
+        """Returns the TTFT on an idle replica, and the part of that which holds up other sequences."""
         run = Pass(1, tokens, 1, tokens, is_prefill=True)
         stall = sum(self._pricers[shard].ms(run) for shard in self.deployment.prefill_shards(is_drafting))
         ms = stall + self.calibration.constants.step_ms

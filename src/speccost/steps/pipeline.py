@@ -210,4 +210,4 @@ def _duration(sweep: Sweep, cells: int) -> str:
     if finished:
         seconds = cells * sum(cell.run["seconds"] for cell in finished) / len(finished)
         return f", about {duration(seconds)} on the device, going by the finished ones"
-    return f", roughly {duration(cells * sweep.kind.cell_seconds)} on the device, and more if loading or steps are slow"
+    return f", roughly {duration(cells * sweep.kind.cell_seconds)} on the device, or more if it is slow"

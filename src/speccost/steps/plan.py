@@ -83,7 +83,7 @@ def plan(study: Study, request: Request) -> Outputs:
     planner, (drafters, traffic) = Planner(study.settings.plan), drafters_of(study)
     options = [option for drafter in drafters for option in options_of(drafter, traffic, planner)]
     found = recommend(options, planner.settings)
-    schedule, by_context, remarks, rooflines, categories = [], [], [], [], []
+    schedule, by_context, remarks, rooflines, categories = list[frames.Row](), [], [], [], []
     for drafter in drafters:
         schedule += frames.plan_rows(
             drafter, traffic.contexts, drafter.plan(traffic.contexts, planner), found

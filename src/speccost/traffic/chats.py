@@ -4,6 +4,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from speccost.core.files import TOO_DEEP, is_too_deep
+
 Messages = list[dict[str, Any]]
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -26,20 +28,27 @@ def plain_name(name: str) -> str:
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """An object's keys in one spelling, without its nulls. Anything else has none."""
+    """Return an object with its keys in lower case and without its nulls, or {} for any other value."""
     if not isinstance(value, dict):
         return {}
     return {plain_name(key): item for key, item in value.items() if item is not None}
 
 
-def decoded(value: Any) -> Any:
-    """A list or object, which a table's cell holds as JSON. Any other value stays as it is."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
+def parsed(text: str) -> Any:
+    """Return the value of JSON text, or the Unusable that says why it has none."""
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise Unusable(NOT_JSON) from None
+        return Unusable(TOO_DEEP) if is_too_deep(text) else json.loads(text)
+    except ValueError:
+        return Unusable(NOT_JSON)
+
+
+def decoded(value: Any) -> Any:
+    """Return the list or object that a table's cell holds as JSON text. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parsed(value)
+    if isinstance(value, Unusable):
+        raise value
+    return value
 
 
 def role_of(turn: dict[str, Any]) -> str | None:
@@ -68,7 +77,7 @@ def text_of(content: Any) -> str:
 
 
 def chat(turns: list[Any]) -> Messages:
-    """The conversation up to the last turn that the model answers."""
+    """Return the conversation up to the last turn that the model answers."""
     messages: Messages = []
     for turn in map(fields, turns):
         if turn.get("type") == "reasoning":

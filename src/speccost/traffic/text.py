@@ -12,14 +12,18 @@ from tokenizers import Tokenizer
 from speccost.core.errors import Refusal
 from speccost.core.files import read_text
 from speccost.models.checkpoint import Checkpoint
-from speccost.traffic.prompts import Messages, Prompt
+from speccost.traffic.prompts import WITHHELD, Messages, Prompt
 
 MOST_PADDING = 256
+TEMPLATE_DEFAULTS = {"documents": None, "add_generation_prompt": True}  # as transformers sets them
 TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's, which would change the tokens daily
 
 
 class Text:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    """A checkpoint's tokenizer. Its refusals quote a prompt only with `keep_text`."""
+
+    def __init__(self, checkpoint: Checkpoint, keep_text: bool = False) -> None:
+        self._keep_text = keep_text
         self._checkpoint, file = checkpoint, checkpoint.folder / "tokenizer.json"
         try:
             self.tokenizer = Tokenizer.from_file(str(file))
@@ -36,7 +40,7 @@ class Text:
 
     @cached_property
     def _templates(self) -> dict[str, str]:
-        """The chat templates by name. Files take the place of those in tokenizer_config.json."""
+        """These are the chat templates by name. Files override those in tokenizer_config.json."""
         folder = self._checkpoint.folder
         files = {"default": folder / "chat_template.jinja"}
         files["tool_use"] = folder / "additional_chat_templates/tool_use.jinja"
@@ -48,22 +52,19 @@ class Text:
         return given if isinstance(given, dict) else {"default": given or ""}
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """The chat-templated prompt. A model with no template gets the bare text."""
-        source = self._templates.get(
-            "tool_use" if prompt.tools and "tool_use" in self._templates else "default"
-        )
-        if source:
-            variables: dict[str, Any] = {
-                "tools": prompt.tools,
-                "documents": None,
-                "add_generation_prompt": True,
-            }
+        """Return the tokens of the chat-templated prompt. A model with no template gets the bare text."""
+        name = "tool_use" if prompt.tools and "tool_use" in self._templates else "default"
+        if source := self._templates.get(name):
+            variables: dict[str, Any] = dict(TEMPLATE_DEFAULTS, tools=prompt.tools)
             variables |= self._special | (prompt.chat_template_kwargs or {})
             try:
                 text = _compiled(source).render(variables | {"messages": _for_template(prompt.messages)})
             except Exception as error:  # a template is a program, and can raise anything
+                # A message that stands in the template word for word holds nothing of the prompt.
+                is_shown = self._keep_text or str(error) in source
+                cause = error if is_shown else f"{type(error).__name__} (its message {WITHHELD})"
                 raise Refusal(
-                    f"{self._checkpoint.name}: the chat template refused a prompt: {error}"
+                    f"{self._checkpoint.name}: the chat template refused a prompt: {cause}"
                 ) from None
         else:
             text = "\n\n".join(message["content"] for message in prompt.messages if message["content"])
@@ -96,11 +97,11 @@ def _compiled(source: str) -> Any:
 
 
 def _for_template(messages: Messages) -> Messages:
-    """Templates take a tool call's arguments as an object, not as JSON, and would print a content of None."""
-    messages = [
-        {key: value for key, value in each.items() if value is not None} for each in deepcopy(messages)
-    ]
+    """Return the messages as templates take them: tool arguments as objects, and no content of None."""
+    messages = deepcopy(messages)
     for message in messages:
+        if message["content"] is None:
+            del message["content"]
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
     return messages
@@ -113,14 +114,12 @@ def _reject(message: str) -> NoReturn:
 
 
 def check_same_tokenizer(target: Checkpoint, draft: Checkpoint, has_text: bool) -> None:
-    """Ids must mean the same to both. Added tokens may differ, as they do between base and chat models."""
+    """Refuse a drafter whose token ids differ from the target's. Added tokens may, as in base and chat models."""
     if has_text:
         tokenizers = [Text(each).tokenizer for each in (target, draft)]
         added = {token for each in tokenizers for token in each.get_added_tokens_decoder()}
-        ours, theirs = (
-            {item for item in each.get_vocab().items() if item[1] not in added} for each in tokenizers
-        )
-        same = ours == theirs
+        ours, theirs = (each.get_vocab().items() for each in tokenizers)
+        same = all(token in added for _, token in ours ^ theirs)
     else:
         same = abs(target.shape.vocab - draft.shape.vocab) <= MOST_PADDING
     if not same:

@@ -92,7 +92,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
     def _text(self) -> "text.Text":
         from speccost.traffic import text
 
-        return text.Text(self._models[0])
+        return text.Text(self._models[0], self.settings.keep_text)
 
     def inputs(self) -> dict[str, str | None]:
         return super().inputs() | {"engine": source_digest()} | self._lineup.fingerprints()
@@ -207,7 +207,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         return device
 
     def _check_kernels(self, device: Device, folder: Path) -> None:
-        """Checks the kernels against the CPU, once for each card model, driver, model shape and version of the engine."""
+        """Checks the kernels against the CPU, once for each card, driver, model shape and version of the engine."""
         checked = [device.setup, [repr(model.shape) for model in self._models], source_digest()]
         if not (passed := folder / f"kernels-passed-{digest(checked)}").exists():
             from speccost.engine.selfcheck import check_ops

@@ -17,6 +17,7 @@ from speccost.subjects.server.credentials import first_secret
 # No user, password or query: an API key in the address would be recorded.
 URL = r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?"
 SPELLINGS = dict.fromkeys(("llama.cpp", "llama-cpp", "llama_cpp", "llama cpp", "llama-server"), "llamacpp")
+GpuNumber = Annotated[Whole, Field(ge=0, le=1024)]  # a count, or in a list an index
 
 
 class ServerSubject(LiveSubject):
@@ -32,7 +33,7 @@ class ServerSubject(LiveSubject):
     acceptance_steps: Whole = Field(1000, ge=20, le=1_000_000)
     acceptance_tokens: Whole = Field(1024, ge=16, le=MOST_CONTEXT)
     prompts: Text | None = None
-    gpus: Annotated[Whole, Field(ge=0)] | list[Annotated[Whole, Field(ge=0)]] | None = None
+    gpus: GpuNumber | list[GpuNumber] | None = None
     api_key_env: Text = "SPECCOST_API_KEY"
 
     @field_validator("gpus", mode="before")
@@ -48,12 +49,9 @@ class ServerSubject(LiveSubject):
             raise ValueError("url and depth go together: state the depth that the server runs at")
         drafters = self.draft if isinstance(self.draft, list) else [self.draft]
         if self.url and len(drafters) > 1:
-            raise ValueError(
-                "a running server has one drafter. Name that one, or compare several with launch"
-            )
-        settings = [
-            f"--{key}={value}" for each in drafters if isinstance(each, dict) for key, value in each.items()
-        ]
+            raise ValueError("a running server has one drafter. To compare several, use `launch`")
+        mappings = [each for each in drafters if isinstance(each, dict)]
+        settings = [f"--{key}={value}" for each in mappings for key, value in each.items()]
         if secret := first_secret([*(self.launch or []), *settings]):
             raise ValueError(
                 f"{secret} would be written to the results. The server inherits the environment, so export it "
@@ -63,7 +61,7 @@ class ServerSubject(LiveSubject):
             if not re.fullmatch(URL, self.url):
                 raise ValueError(f"url needs the form http://host:port, with any key in ${self.api_key_env}")
             if self.gpus and not (self.is_local and isinstance(self.gpus, list)):
-                raise ValueError("with url, gpus must list the GPUs of a server on this machine's loopback")
+                raise ValueError("`gpus` with `url` needs a list of indices, and this machine's loopback")
         return self
 
     @property

@@ -141,7 +141,7 @@ class ServerKind(TrafficKind[ServerSubject]):
 
     @property
     def _names(self) -> list[str]:
-        """Every word that could be a path. A word may be a shell line, a flag with its value, or a container's mount."""
+        """Every word that could be a path. One may be a shell line, a flag with its value, or a container's mount."""
         draft = self.draft
         words = [*(self.subject.launch or []), *(draft.values() if isinstance(draft, dict) else [draft])]
         return sorted(
