@@ -116,7 +116,7 @@ def survey():
             raise
         is_alone = False
     is_whole_run = IS_WHOLE_WORKFLOW and not invocation().is_dry and not invocation().targets
-    PIPELINE.survey(request, asked(), may_predict=is_whole_run)
+    PIPELINE.survey(request, asked(), workflow.cores if is_whole_run and not on_cluster else 0)
     if is_alone:
         request.write()
     if invocation().is_dry:
@@ -200,7 +200,9 @@ def traces_to_prune_by(wildcards):
 
 
 def sweeps_to_trace(wildcards):
-    return paths((each for each in study_of(wildcards).sweeps if pipeline().request.work_of(each).traces), "sweep")
+    return paths(
+        (each for each in study_of(wildcards).sweeps if pipeline().request.work_of(each).traces), "sweep"
+    )
 
 
 def job_of_trace(wildcards):

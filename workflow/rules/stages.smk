@@ -17,8 +17,9 @@ for stage in STAGES:
         localrule: True
         params:
             python=python,
+            stage=stage.name,
         shell:
-            step(stage.name, "results/{wildcards.place:q}")
+            step("{params.stage}", "results/{wildcards.place:q}")
 
 
 rule report:

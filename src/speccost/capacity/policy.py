@@ -33,7 +33,7 @@ from speccost.planning.surface import CostSurface, Step, Unmeasured
 Depth = int | Mapping[int, int]
 MOST_WIDTH = 8192  # where nothing else limits a batch
 # The surface is asked at these widths, and is taken to be linear between them.
-KNOTS = {*range(1, 33), *(round(2 ** (eighths / 8)) for eighths in range(40, 105))}
+KNOTS = {quarters << power for quarters in range(1, 16) for power in range(11)}
 PREFILL_POINTS = CONTEXT_POINTS = 33
 ROUNDING = 1e-6
 NO_PREFILL = "Prefill was not measured, so there is no TTFT, and every other figure is too low."

@@ -64,7 +64,7 @@ def _white_order(values: Floats, random: np.random.Generator) -> Indices:
     return order
 
 
-@lru_cache(16)
+@lru_cache(512)
 def _draws(count: int, seed: int) -> tuple[Floats, Indices, Floats]:
     """Returns gaps with a mean of 1, an order for the lengths, and luck with the drafts."""
     random = np.random.default_rng(seed)

@@ -15,6 +15,7 @@ from speccost.cli import COMMANDS, RUN_OPTIONS, asks_for_help, workflow_folder
 from speccost.config.default_file import find_default_file
 from speccost.config.reading import read_config
 from speccost.core.errors import Refusal
+from speccost.devices.cpu import usable_cores
 from speccost.measuring.folder import claim_folder
 from speccost.measuring.study import studies_of
 from speccost.steps.build import build
@@ -76,7 +77,12 @@ def _run(words: list[str]) -> int:
     if studies and not any(study.sweeps for study in studies):  # predictions alone need no Snakemake
         os.chdir(options.directory)
         claim_folder()
-        return 0 if build(studies, Request(options=words)) else 1
+        cores = options.cores or "all"
+        return (
+            0
+            if build(studies, Request(options=words), int(cores) if cores.isdigit() else usable_cores())
+            else 1
+        )
     return _snakemake(words)
 
 

@@ -15,9 +15,9 @@ def with_ends(*names: str) -> list[str]:
 class Estimate(NamedTuple):
     """An end that is not known is None. A spread is half the interval of the figure's logarithm."""
 
-    value: float
-    low: float | None = None
-    high: float | None = None
+    value: float | int  # so that a count stays whole when it is read back
+    low: float | int | None = None
+    high: float | int | None = None
 
     @classmethod
     def around(cls, value: float, spread: float | None) -> Self:

@@ -81,9 +81,8 @@ def plan_rows(
     for decision in decisions:
         n, before, after = decision.n, decision.before, decision.after
         row: Row = {"n": n, "k": after and after.k, "note": decision.doubt, "verdict": str(decision.verdict)}
-        row |= columns(
-            speedup=after and after.gain(before), energy_gain=after and after.gain(before, "energy")
-        )
+        if after:
+            row |= columns(speedup=after.gain(before), energy_gain=after.gain(before, "energy"))
         for metric, column in METRICS.items():
             row[f"{column}_before"], row[f"{column}_after"] = (
                 before.metrics.get(metric),
@@ -131,7 +130,7 @@ def _option_row(option: Option, plain: Option) -> Row:
         "hardware": scenario.hardware,
         "tensor_parallel": scenario.gpus if scenario.is_predicted else None,
         "quantization": scenario.quantization,
-        "break_even_mean_length": option.break_even and option.break_even[1],
+        "break_even_mean_length": option.break_even and option.break_even.needed,
         "basis": "prediction" if scenario.is_predicted else "measurement",
         "ruled_out": option.ruled_out,
     }

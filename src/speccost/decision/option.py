@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
+from typing import NamedTuple
 
 from speccost.capacity.figures import Capacity
 from speccost.config.load import Load
@@ -12,6 +13,15 @@ from speccost.planning.decisions import Candidate
 from speccost.subjects.capabilities import tiers_of
 
 OFF, SCHEDULE = "off", "plan"
+
+
+class BreakEven(NamedTuple):
+    """The acceptance length above which a depth pays at a width, beside the one that it has."""
+
+    n: int
+    k: int
+    needed: float
+    length: float
 
 
 @dataclass(frozen=True)

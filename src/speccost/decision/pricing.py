@@ -8,7 +8,7 @@ from speccost.capacity.figures import Capacity
 from speccost.core.files import digest
 from speccost.core.words import batch_sizes
 from speccost.decision.drafter import DrafterCosts
-from speccost.decision.option import OFF, SCHEDULE, Option, Scenario
+from speccost.decision.option import OFF, SCHEDULE, BreakEven, Option, Scenario
 from speccost.decision.traffic import Traffic
 from speccost.planning.decisions import Candidate, Verdict
 from speccost.planning.planner import Decision, Planner
@@ -83,9 +83,9 @@ def _unsettled(decisions: Sequence[Decision]) -> list[str]:
     return [f"At {batch_sizes(own)}, {doubt}." for doubt, own in widths.items()]
 
 
-def _break_even(own: Candidate, plain: Candidate) -> tuple[int, float, float] | None:
+def _break_even(n: int, own: Candidate, plain: Candidate) -> BreakEven | None:
     gain = own.gain(plain)
-    return (own.k, own.tokens / gain.value, own.tokens) if own.k and own.tokens and gain else None
+    return BreakEven(n, own.k, own.tokens / gain.value, own.tokens) if own.k and own.tokens and gain else None
 
 
 def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> list[Option]:
@@ -114,11 +114,11 @@ def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> lis
         objections |= {f"k={k}": f"The costs are implausible: {odd}." for k in drafter.depths}
     options, scenario = [], _scenario(drafter, traffic)
     for policy, by_width in policies.items():
-        found = filter(None, (_break_even(by_width[each.n], each.before) for each in fitting))
+        found = filter(None, (_break_even(each.n, by_width[each.n], each.before) for each in fitting))
         options.append(
             Option(
                 *(scenario, drafter.kind.drafter, drafter.name, policy, by_width),
-                break_even=max(found, key=lambda each: each[1] / each[2], default=None),
+                break_even=max(found, key=lambda each: each.needed / each.length, default=None),
                 ruled_out=objections.get(policy) if fitting else "No batch size fits in memory.",
                 unsettled=_unsettled(decisions) if policy == OFF else [],
             )
@@ -205,5 +205,5 @@ def _loaded(
         option,
         loaded=Candidate(k, None, metrics),
         against_off=against_off,
-        break_even=_break_even(step, plain),
+        break_even=_break_even(n, step, plain),
     )

@@ -4,7 +4,7 @@ Memory is the weights, and for each sequence its cache and state. At k=0 no draf
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
@@ -24,9 +24,14 @@ CACHE_BYTES = {"none": 2, "fp8": 1}
 NODE = 8
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(dict[str, kind])
+
+
 def validated(name: str, kind: Any, given: Any) -> Any:
     try:
-        return TypeAdapter(dict[str, kind]).validate_python({name: given})[name]
+        return _adapter(kind).validate_python({name: given})[name]
     except ValidationError as error:
         raise Refusal("; ".join(describe(error, {name: given}))) from None
 

@@ -30,6 +30,7 @@ PLAIN_WORDS = dict.fromkeys(("off", "bf16", "fp16", "bfloat16", "float16"), "non
 Server = Annotated[Literal["vllm", "sglang", "trtllm"], also({"tensorrt-llm": "trtllm"})]
 Quantization = Annotated[Literal["none", "fp8", "int4", "nvfp4", "mxfp4"], also(PLAIN_WORDS)]
 KvCache = Annotated[Literal["none", "fp8"], also(PLAIN_WORDS)]
+Count = Annotated[Whole, Field(ge=1)]
 
 GIB = 2**30
 USABLE = 0.92  # of a GPU's memory; activations and graphs take the rest
@@ -90,14 +91,14 @@ class Predictor:
             read_hardware(hardware),
             str(target),
             None if draft is None else str(draft),
-            validated("tensor_parallel", Annotated[Whole, Field(ge=1)], tensor_parallel),
+            validated("tensor_parallel", Count, tensor_parallel),
             None if quantization is None else validated("quantization", Quantization, quantization),
             None if kv_cache is None else validated("kv_cache", KvCache, kv_cache),
         )
         context = validated("context", Context, context)
         if context > (limit := deployment.target.limit):
             raise Refusal(f"context {context:,} is past {target}'s limit. Set it to {limit:,} or less")
-        batch = validated("max_num_seqs", Annotated[Whole, Field(ge=1)] | None, max_num_seqs)
+        batch = validated("max_num_seqs", Count | None, max_num_seqs)
         server = validated("server", Server, server)
         model = cls(deployment, context, read_rates(acceptance), server, max_num_seqs=batch)
         model._check_fit(str(target))

@@ -116,15 +116,13 @@ def _break_even(found: Recommendation, is_given: bool) -> list[str]:
     options = [found.choice] if found.choice and found.choice.depth else own
     if not (points := [each.break_even for each in options if each.break_even]):
         return []
-    k, needed, length = min(points, key=lambda point: point[1] / point[2])
-    source = (
-        f"The acceptance that you gave makes it {length:.2f}"
-        if is_given
-        else f"It was measured at {length:.2f}"
-    )
+    n, k, needed, length = min(points, key=lambda each: each.needed / each.length)
     if needed > k + 1:
-        return [f"A step at k={k} costs {needed:.2f} plain ones, so no acceptance would make it pay."]
-    return [f"k={k} pays at an acceptance length above {needed:.2f}. {source}."]
+        return [
+            f"At batch size {n}, a step at k={k} costs {needed:.2f} plain ones, so no acceptance makes it pay."
+        ]
+    source = f"You gave {length:.2f}" if is_given else f"It measured {length:.2f}"
+    return [f"At batch size {n}, k={k} pays at an acceptance length above {needed:.2f}. {source}."]
 
 
 def _next(choice: Option, evidence: Evidence) -> str:

@@ -1,9 +1,13 @@
 """Runs stages in this process, writes their files, and moves stale files aside."""
 
+import signal
 import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +21,7 @@ from speccost.steps.stages import REPORT, STAGES, Summary, Task, all_tasks, stal
 from speccost.subjects.kind import RESULTS
 
 PROGRESS_S = 2
+SUBJECTS_A_PROCESS = 16  # the fewest that repay its imports
 
 
 class Outputs(NamedTuple):
@@ -66,25 +71,30 @@ def retire(
     return stale
 
 
-def run_tasks(tasks: Sequence[Task], request: Request) -> list[str]:
-    """Returns the errors. A task that fails stops only those that need its files."""
-    errors, missing, began = [], set[Path](), time.monotonic()
-    said = began
-    for done, task in enumerate(tasks, 1):
-        try:
-            if missing.isdisjoint(task.inputs):
-                execute(task, request)
-            else:
-                missing.update(task.outputs)
-        except Refusal as error:
-            errors.append(str(error))
-            missing.update(task.outputs)
-        if (now := time.monotonic()) > said + PROGRESS_S and done < len(tasks):
-            said, left = now, (now - began) / done * (len(tasks) - done)
-            print(
-                f"[{done}/{len(tasks)}] {task.owner.name}: {task.stage.name} (about {duration(left)} left)",
-                flush=True,
-            )
+def _make(request: Request, study: Study) -> str | None:
+    """Makes a subject's stale files, and returns the error that stopped it."""
+    try:
+        for task in stale_tasks(tasks_of(study), ()):
+            execute(task, request)
+    except Refusal as error:
+        return str(error)
+    return None
+
+
+def make_all(studies: Sequence[Study], request: Request, cores: int) -> list[str]:
+    """Returns the errors. The subjects must not need one another's files, and one that fails stops no other."""
+    errors, began, workers = [], time.monotonic(), min(cores, len(studies) // SUBJECTS_A_PROCESS)
+    with ExitStack() as running:
+        make, said = partial(_make, request), began
+        outcomes: Iterable[str | None] = map(make, studies)
+        if workers > 1:  # Ctrl-C is left to this process, which ends the others
+            pool = get_context("spawn").Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+            outcomes = running.enter_context(pool).imap(make, studies, 4)
+        for done, error in enumerate(outcomes, 1):
+            errors += [error] if error else []
+            if (now := time.monotonic()) > said + PROGRESS_S and done < len(studies):
+                said, left = now, duration((now - began) / done * (len(studies) - done))
+                print(f"[{done}/{len(studies)}] subjects are priced (about {left} left)", flush=True)
     return errors
 
 
@@ -104,8 +114,11 @@ def summarise(studies: Sequence[Study], request: Request) -> bool:
     return len(whole) == len(studies)
 
 
-def build(studies: Sequence[Study], request: Request) -> bool:
+def build(studies: Sequence[Study], request: Request, cores: int = 1) -> bool:
     """Makes the stale files without Snakemake, prints the answer, and says whether every subject has one."""
-    for error in run_tasks([task for task in retire(studies, studies) if task.stage is not REPORT], request):
-        print(f"error: {error}", file=sys.stderr)
+    stale = {task.owner.folder for task in retire(studies, studies)}
+    for is_measured in (True, False):  # a prediction may take its power from a measured subject
+        own = [each for each in studies if each.folder in stale and bool(each.sweeps) == is_measured]
+        for error in make_all(own, request, cores):
+            print(f"error: {error}", file=sys.stderr)
     return summarise(studies, request)

@@ -17,7 +17,7 @@ from speccost.measuring.history import History, trace_copy
 from speccost.measuring.progress import duration
 from speccost.measuring.study import Study, studies_of
 from speccost.measuring.sweep import Sweep
-from speccost.steps.build import retire, run_tasks, summarise
+from speccost.steps.build import make_all, retire, summarise
 from speccost.steps.request import Pending, Request
 from speccost.steps.stages import all_tasks, confirmation, stale_tasks, tasks_of
 from speccost.subjects.config import parse_config
@@ -83,10 +83,10 @@ class Pipeline:
     def complete(self) -> list[Study]:
         return [self.studies[name] for name in self.request.complete]
 
-    def survey(self, request: Request, asked: Targets, may_predict: bool = False) -> None:
+    def survey(self, request: Request, asked: Targets, cores: int = 0) -> None:
         """Compares what is on disk with what is wanted, and puts the work in the request.
 
-        Predictions that need nothing measured are made here if they may be, since a job each is far slower. One
+        Predictions that need nothing measured are made here, on `cores` if that is above 0, since a job each is far slower. One
         that fails is left to its own job, which says why.
         """
         self.request, request.config = request, self.config.model_dump(mode="json", exclude_defaults=True)
@@ -99,10 +99,12 @@ class Pipeline:
             for history in histories:
                 self._note_stale(history)
             request.complete += [] if any(history.waiting() for history in histories) else [study.name]
-        alone = [tasks_of(each) for each in self.complete if may_predict and not each.sweeps]
-        if predictions := stale_tasks((task for own in alone if not own[0].inputs for task in own), ()):
+        predictions = [
+            each for each in self.complete if cores and not (each.sweeps or tasks_of(each)[0].inputs)
+        ]
+        if alone := [each for each in predictions if stale_tasks(tasks_of(each), ())]:
             with hold_cpu(alone=False):
-                run_tasks(predictions, request)
+                make_all(alone, request, cores)
         tasks = all_tasks(self.complete, self.complete) if self.complete else []
         self.stale.update(path for task in stale_tasks(tasks, self.stale) for path in task.outputs)
         self.wanted += [path for task in tasks for path in task.outputs]
@@ -194,9 +196,8 @@ class Pipeline:
                     with naming(sweep.name):
                         sweep.kind.check_inputs(sweep.max_depth)
                 pending = [stem for block in work.blocks for stem in block]
-                lines.append(
-                    f"{sweep.name}: {len(pending)} of {len(sweep.keys)} cells to measure{_duration(sweep, len(pending))}"
-                )
+                count = f"{len(pending)} of {len(sweep.keys)} cells"
+                lines.append(f"{sweep.name}: {count} to measure{_duration(sweep, len(pending))}")
                 more = [f"and {len(pending) - MOST_NAMED} more"] if len(pending) > MOST_NAMED else []
                 lines += [f"  {' '.join([*pending[:MOST_NAMED], *more])}"] if pending else []
                 lines += ["  Acceptance is to be measured."] if work.traces else []

@@ -12,8 +12,8 @@ from random import Random
 from speccost.core.errors import Refusal
 from speccost.subjects.server.session import Server
 from speccost.subjects.server.streams import CHAT, ENDED, TEXT
-from speccost.subjects.trials import Offer, Served
 from speccost.subjects.server.workload import Workload, fresh
+from speccost.subjects.trials import Offer, Served
 from speccost.traffic.fit import Fitted
 
 MOST_OPEN = 4096
