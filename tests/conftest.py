@@ -64,3 +64,24 @@ def driver(tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("driver"), ROOT / "tests/support/fake_gpu/libcuda.cpp"
     subprocess.run(["g++", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
     return folder
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder for runs in this process, whose pages have no charts."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("speccost.report.page.charts", lambda *_: [])
+    monkeypatch.setattr("speccost.report.page.load_chart", lambda _: None)
+    return tmp_path
+
+
+@pytest.fixture
+def decide(here, capsys):
+    """Stores cells of known cost for the subjects, and gives the answer."""
+    from support.stored import answer
+
+    def decide(*subjects, truth=None, **config):
+        grid = {"widths": [1, 4, 16, 64], "depths": [1, 3]}
+        return answer(capsys, grid | config | {"subjects": list(subjects)}, truth)
+
+    return decide

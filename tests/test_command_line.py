@@ -124,7 +124,7 @@ def test_importing_records_waits_for_nobody(project, closed_pipe):
     project.config = {"subjects": [{"name": "s", "files": ["runs/*.json"], "export": export}]}
     with hold_cpu(alone=True):
         lines = speccost(project)
-        assert lines[1].startswith("[1/16]") and lines[-1].endswith("report.html")
+        assert lines[1].startswith("[1/16]") and lines[-1].startswith("  Next: ")
         assert start(project, "report", stdout=closed_pipe).wait(120) == 0
     assert '"2024-01-31"' in (project / "results/s/export/vllm.json").read_text()
 

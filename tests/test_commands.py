@@ -73,7 +73,7 @@ def test_the_workflow_as_a_module(project):
     (block,) = re.findall(r"```snakemake\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
     (project / "Snakefile").write_text(block)
     project.config = {"speccost": project.config | {"widths": [1]}, "other": 1}
-    assert "the depth to run" in project.run("--snakefile", str(project / "Snakefile"))
+    assert "Recommendation" in project.run("--snakefile", str(project / "Snakefile"))
     assert project.take_measured() == [(1, 0), (1, 1)]
     # Without the shipped profile, Snakemake's own rerun triggers apply. They measure nothing.
     project.config["speccost"]["plan"] = {"min_gain": 0.9}

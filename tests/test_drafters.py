@@ -6,17 +6,11 @@ import shutil
 import subprocess
 
 import pytest
-from support.grids import cost, table_of
+from support.stored import SERVER, Truth
 
-from speccost.config.settings import Plan
 from speccost.core.errors import Refusal
-from speccost.exports import export_all
-from speccost.exports.source import Source
 from speccost.measuring.sweep import Sweep
 from speccost.models.heads import drafter_kind
-from speccost.planning.planner import Planner, plan_frame
-from speccost.planning.variants import Measured
-from speccost.report.findings import Findings
 from speccost.subjects.config import parse_config
 from speccost.subjects.server.credentials import without_secrets
 from speccost.subjects.server.launch import CANNOT
@@ -81,8 +75,8 @@ def test_a_head_is_known_by_its_config_or_its_name(tmp_path, name, config, kind)
 )
 def test_flags(flavor, draft, flags):
     kind = server(flavor, draft=draft)
-    deployment = kind.deployment(kind.check(2, here=True))
-    assert flags in shlex.join(deployment.fixed(2)) and deployment.fixed(0) == []
+    capabilities = kind.capabilities(kind.check(2, here=True))
+    assert flags in shlex.join(capabilities.flags(2)) and capabilities.flags(0) == []
 
 
 @pytest.mark.parametrize(
@@ -162,44 +156,28 @@ def test_only_an_error_about_the_depth_or_memory_makes_a_depth_infeasible(line, 
     assert bool(CANNOT.search(line)) == is_about_depth
 
 
-def planned(kind, costs, rate=0.7):
-    planner, table = Planner(Plan()), table_of(costs, rate)
-    decisions = planner.plan(table)
-    return Source(
-        kind, table, plan_frame(decisions), "card", planner.fixed_depth(decisions), (), kind.check(2, True)
-    )
-
-
 @pytest.mark.parametrize(
     ("wide_ms", "flags", "said"),
     [
-        ((12, 30), ["--spec-draft-n-max", "1"], "n=1 would get 1.82x at k=2, not 1.55x"),
-        ((20, 30), [], "no one depth pays at every measured width"),
+        ((12, 30), ["--spec-draft-n-max", "1"], "1.83x with k=2 at batch size 1, not 1.55x"),
+        ((20, 30), [], "no one depth pays at every batch size"),
     ],
 )
-def test_serve_sh_is_the_users_own_command_with_the_best_fixed_depth(
-    tmp_path, monkeypatch, wide_ms, flags, said
-):
-    monkeypatch.chdir(tmp_path)
+def test_serve_sh_is_the_users_own_command_with_the_best_fixed_depth(decide, tmp_path, wide_ms, flags, said):
     (tmp_path / "my model.gguf").touch()
     launch = ["sh", "-c", 'test -f "$1" && printf "%s\\n" "$@"', "sh", "my model.gguf", "$(it's) `text`"]
     by_width = {1: (10, 11, 12), 8: (10, *wide_ms)}
-    costs = {(n, k): cost(ms) for n, each in by_width.items() for k, ms in enumerate(each)}
-    text, advice = export_all(planned(server("llamacpp", launch=launch, draft="mtp"), costs))["serve.sh"]
-    (script := tmp_path / "results/s/export/serve.sh").parent.mkdir(parents=True)
-    script.write_text(text)
-    words = subprocess.check_output(["sh", script, "--port", "1"], cwd="/", text=True).splitlines()
+    subject = server("llamacpp", launch=launch, draft="mtp").subject.model_dump(exclude_defaults=True)
+    truth = Truth(lambda n, k, _: by_width[n][k], facts={"has_relative_paths": True})
+    advice = decide(subject, truth=truth, widths=[1, 8], depths=[1, 2]).export("README.md")
+    script = tmp_path / "results/s/export/serve.sh"
+    words = subprocess.check_output([script, "--port", "1"], cwd="/", text=True).splitlines()
     assert words[:2] == launch[4:] and words[-2:] == ["--port", "1"] and said in advice
     assert words[4:6] == flags if flags else len(words) == 4
 
 
-def test_a_useless_drafter_and_a_lagging_api_process_get_their_remarks():
-    source = planned(server(draft="mtp"), {(1, 0): cost(10), (1, 1): cost(12)}, rate=1e-9)
-    records = source.table.select("n", api_lag=2.0, eager_steps=0)
-    provenance = {"meter": "none: off", "instrument": None, "setup": {}, "caveats": []}
-    findings = Findings(
-        Measured(source.kind, source.table, provenance), [], records, None, None, source.plan, None
-    )
-    assert "Next to none of the drafts were accepted" in " ".join(findings.notes())
-    assert "API process fell behind its engine" in " ".join(findings.notes())
-    assert export_all(source)["serve.sh"].text.endswith('exec true "$@"\n')
+def test_a_useless_drafter_and_a_lagging_api_process_get_their_remarks(decide):
+    found = decide(SERVER, truth=Truth(rate=1e-9, telemetry={"api_lag": 2}))
+    assert "Next to none of the drafts were accepted" in found.block
+    assert "API process fell behind its engine" in found.block
+    assert found.export("serve.sh").endswith('exec serve a/model "$@"\n')

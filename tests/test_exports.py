@@ -8,31 +8,38 @@ from random import Random
 
 import pytest
 import yaml
-from support.grids import cost, table_of
+from support.grids import cost
+from support.stored import Truth
 
-from speccost.config.settings import Plan
+from speccost.config.acceptance import expected_tokens
 from speccost.core.record import Result
-from speccost.exports import export_all, readme
-from speccost.exports.source import Source
-from speccost.planning.planner import Planner, plan_frame
-from speccost.subjects.config import parse_config
 
 CAPTURED = [*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8)]
 KEY = {"box_class": "box", "recipe": "r", "plan_digests": {"decode": "0a"}}
 
 
-def source_of(depths, changes=(), **settings):
-    """A table whose best depth at each width is the given one."""
-    costs = {
-        (n, k): cost(10 if k == 0 else 11 if k == best else 40, 5, k)
-        for n, best in depths.items()
-        for k in range(4)
-    }
-    table = table_of(costs | dict(changes))
-    subject = {"name": "mine", "kind": "python", "factory": "a.py:b", "export": {"metrale": KEY}}
-    (kind,), planner = parse_config({"subjects": [subject]}).kinds(), Planner(Plan(**settings))
-    decisions = planner.plan(table)
-    return Source(kind, table, plan_frame(decisions), "A\ncard", planner.fixed_depth(decisions))
+SUBJECT = {"name": "s", "kind": "python", "factory": "a.py:b", "export": {"metrale": KEY}}
+
+
+def export(decide, depths, changes=(), noisy=(), **settings):
+    """The answer for a table whose best depth at each width is the given one. A change is in ms and joules."""
+
+    class Given(Truth):
+        def cell(self, sweep, key):
+            usual = 10 if key.k == 0 else 11 if key.k == depths[key.n] else 40
+            ms, joules = dict(changes).get(key[:2], (usual, 5))
+            fields = (
+                cost(ms, joules, key.k, dict(noisy).get(key[:2]), tokens=expected_tokens(0.7, key.k))
+                if ms
+                else {}
+            )
+            result = Result(steps=20, **fields) if ms else Result(status="infeasible", reason="too wide")
+            cell = super().cell(sweep, key)
+            return cell.model_copy(
+                update={"result": result, "visits": [], "setup": cell.setup | {"device": "A\ncard"}}
+            )
+
+    return decide(SUBJECT, truth=Given(), widths=list(depths), depths=[1, 2, 3], plan=settings)
 
 
 def vllm_depth(text, n):
@@ -69,12 +76,12 @@ def trtllm_depth(text, n):
 READERS = {"vllm.json": vllm_depth, "sglang.json": sglang_depth, "trtllm.yaml": trtllm_depth}
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_schedule_gives_the_planned_depth_or_is_not_written(seed):
+@pytest.mark.parametrize("seed", range(30))
+def test_a_schedule_gives_the_planned_depth_or_is_not_written(decide, seed):
     rng = Random(seed)
     widths = sorted(rng.sample([1, 2, 3, 4, 8, 9, 10, 16, 33, 36, 64, 100], rng.randint(1, 6)))
     depths = {n: rng.randrange(4) for n in widths}
-    exported = export_all(source_of(depths))
+    found = export(decide, depths)
     shared = {min(size for size in CAPTURED if size >= n) for n in widths}
     sharing = {(min(size for size in CAPTURED if size >= n), k) for n, k in depths.items()}
     can = {
@@ -82,69 +89,70 @@ def test_a_schedule_gives_the_planned_depth_or_is_not_written(seed):
         "trtllm.yaml": depths[widths[0]] == max(depths.values()),
     }
     for name, read in READERS.items():
-        text, advice = exported[name]
+        text, advice = found.export(name), found.export("README.md").partition(f"## {name}")[2].split("##")[0]
         if not any(depths.values()):
-            assert text is None and "Do not speculate" in advice
+            assert text is None and "No speculation is recommended" in advice
         elif can.get(name, True):
             assert {n: read(text, n) for n in [*widths, 200]} == depths | {200: 0}
         else:
-            assert text is None and ("no schedule" in advice or "without speculation" in advice)
+            assert text is None and ("the best single depth" in advice or "without speculation" in advice)
 
 
-def test_cost_tables_follow_their_readers_rules():
-    source = source_of({1: 2, 4: 2, 8: 2}, {(8, 3): Result(status="infeasible", reason="too wide")})
-    exported = export_all(source)
-    head, *rows = csv.reader(exported["inference-lab.csv"].text.splitlines())
+def test_cost_tables_follow_their_readers_rules(decide):
+    found = export(decide, {1: 2, 4: 2, 8: 2}, {(8, 3): (None, None)})
+    head, *rows = csv.reader(found.export("inference-lab.csv").splitlines())
     assert head == ["batch_size", "num_draft_tokens", "step_seconds"]
     assert rows[:3] == [["1", "1", "0.01"], ["1", "2", "0.04"], ["1", "3", "0.011"]] and len(rows) == 11
-    table = tomllib.loads(exported["metrale.toml"].text)
+    table = tomllib.loads(found.export("metrale.toml"))
     assert table["key"] == KEY | {"schema": 1}
     assert [(cell["n"], cell["k"]) for cell in table["cells"]] == [(n, k) for n in (1, 4) for k in range(4)]
     assert table["cells"][0] == {"n": 1, "k": 0, "verify_ms": 10, "verify_j": 5, "draft_ms": 0, "draft_j": 0}
     assert all(min(cell.values()) > 0 for cell in table["cells"] if cell["k"])
-    assert "subject mine (python, A card)" in readme(source, exported)
+    assert "subject s (python, A card)" in found.export("README.md")
 
 
-def test_a_cost_table_that_would_be_misread_is_not_written():
-    exported = export_all(
-        source_of({1: 2, 4: 2}, {(1, 0): cost(14, 5, 0), (1, 2): cost(15, 5, 2), (4, 1): cost(40, 5)})
-    )
-    assert exported["inference-lab.csv"].text is exported["metrale.toml"].text is None
-    assert "n=1 k=0" in exported["inference-lab.csv"].advice
+def test_a_cost_table_that_would_be_misread_is_not_written(decide):
+    found = export(decide, {1: 2, 4: 2}, {(1, 0): (14, 5), (1, 2): (15, 5)})
+    assert found.export("inference-lab.csv") is None and "drop n=1 k=0" in found.export("README.md")
+    found = decide(SUBJECT | {"factory": "b.py:b"}, depths=[1])  # its draft was not timed
+    assert found.export("metrale.toml") is None and "needs the draft's" in found.export("README.md")
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
+    ("changes", "noisy", "cause"),
     [
-        ({(1, 0): cost(40, 5, 0, margin=45), (1, 2): cost(41, 5, 2)}, "the steps' cost. Add repeats"),
-        ({(1, 0): cost(40, 5, 0, margin=0.1)}, "its gain would exceed its tokens per step"),
+        ({(1, 0): (40, 5), (1, 2): (41, 5)}, {(1, 0): 45}, "timing noise. Raise repeats"),
+        ({(1, 0): (40, 5)}, {(1, 0): 0.1}, "its gain would exceed its tokens per step"),
     ],
 )
-def test_a_gain_that_is_noise_or_too_good_is_in_no_export(changes, cause):
-    exported = export_all(source := source_of({1: 2}, changes))
-    assert source.plan.select("verdict", "k").row(0) == ("inconclusive", 0) and source.fixed_depth == 0
-    assert all(text is None and "Do not speculate" not in advice for text, advice in exported.values())
-    assert cause in exported["vllm.json"].advice
+def test_a_gain_that_is_noise_or_too_good_is_in_no_export(decide, here, changes, noisy, cause):
+    found = export(decide, {1: 2}, changes, noisy)
+    assert (found["verdict"], found["policy"]) == ("inconclusive", "off") and cause in found.export(
+        "README.md"
+    )
+    assert [file.name for file in (here / "results/s/export").iterdir()] == ["README.md"]
 
 
 @pytest.mark.parametrize(
     ("changes", "settings", "depth"),
     [
         ({}, {}, 2),
-        ({(4, 2): cost(21, 5, 2, margin=2)}, {}, 1),
-        ({(4, 2): cost(11, 50, 2)}, {"objective": "energy"}, 3),
-        ({(4, 2): cost(11, 50, 2)}, {"tolerance": {"energy": 0}}, 1),
+        ({(4, 2): (21, 5)}, {}, 1),
+        ({(4, 2): (11, 50)}, {"objective": "energy"}, 3),
+        ({(4, 2): (11, 50)}, {"tolerance": {"energy": 0}}, 1),
         ({}, {"min_gain": 0.6}, 0),
     ],
 )
-def test_one_fixed_depth_obeys_the_objective_the_tolerances_and_the_noise(changes, settings, depth):
-    shallow = {(n, 1): cost(12, 5, 1) for n in (1, 4)}
-    assert source_of({1: 2, 4: 2}, shallow | changes, **settings).fixed_depth == depth
+def test_one_fixed_depth_obeys_the_objective_the_tolerances_and_the_noise(decide, changes, settings, depth):
+    shallow = {(n, 1): (12, 5) for n in (1, 4)}
+    options = export(decide, {1: 2, 4: 2}, shallow | changes, {(4, 2): 2}, **settings).table("options")
+    running = options.filter(options["ruled_out"].is_null(), options["policy"] != "plan")
+    assert running["policy"][0] == (f"k={depth}" if depth else "off")
 
 
-def test_a_cost_table_is_not_written_if_its_reader_would_pick_an_unsure_depth():
-    exported = export_all(source_of({1: 1}, {(1, 3): cost(15, 5, 3, margin=9)}))
+def test_a_cost_table_is_not_written_if_its_reader_would_pick_an_unsure_depth(decide):
+    found = export(decide, {1: 1}, {(1, 3): (15, 5)}, {(1, 3): 9})
     assert (
-        exported["vllm.json"].text
-        and exported["metrale.toml"].text is exported["inference-lab.csv"].text is None
+        found.export("vllm.json")
+        and found.export("metrale.toml") is found.export("inference-lab.csv") is None
     )

@@ -97,7 +97,7 @@ def test_ngram_drafts_at_depth_1(project, ggufs):
 
     project.config["load"] = {"concurrency": 2, "input_tokens": 30, "output_tokens": 20}
     output = project.run("confirm")
-    assert "measuring" not in output and "Tried under the load" in output and "model's error" in output
+    assert "measuring" not in output and "Tried under the load" in output and "simulation's error" in output
     served = project.table("confirm_load").filter(run="plain")
     assert len(served) >= 2 and served["output_tokens"].max() == 20 and served["first_token_ms"].min() > 0
 

@@ -23,7 +23,7 @@ def test_imported_records_price_a_load_and_say_what_is_left_out(project):
     project.config = {"subjects": [{"name": "s", "files": "runs/*.json"}]}
     project.config["load"] = {"concurrency": 2, "input_tokens": 100, "output_tokens": 400}
     output = project.run()
-    assert "Prefill was not measured" in output and "a model of 2 clients gives 1 replica" in output
+    assert "Prefill was not measured" in output and "Load: 2 concurrent requests" in output
     off = project.table("capacity").filter(policy="off").row(0, named=True)
     assert off["ms_per_token"] == pytest.approx(project.table().filter(n=2, k=0)["wall_ms"].item(), rel=0.01)
     assert off["first_token_ms"] is None and off["gpus"] is None
@@ -32,7 +32,7 @@ def test_imported_records_price_a_load_and_say_what_is_left_out(project):
     assert json.loads((project / "results/s/export/vllm.json").read_text()) == {"num_speculative_tokens": 2}
 
     project.config["load"]["ms_per_token"] = 1
-    assert "No count of replicas meets 1 ms a token" in project.report("--configfile", "my.yaml")
+    assert "No option can serve this load" in project.report("--configfile", "my.yaml")
     del project.config["load"]
     project.report("--configfile", "my.yaml")
     assert not (project / "results/s/capacity.parquet").exists()
@@ -43,7 +43,7 @@ def test_a_prediction_stands_beside_a_measurement_and_takes_its_power(project, d
     project.fake_gpus(driver, {"name": "NVIDIA H100 80GB HBM3", "watts": 400})
     project.config |= {"subjects": [PREDICTED | {"power_from": "s", "load": LOAD}, STEPS], "widths": [1]}
     output = project.run()
-    assert "A prediction. Run qwen3-32b on 2 x H100 with eagle3" in output and "s: the depth to run" in output
+    assert "Run qwen3-32b on 2 x H100, with eagle3" in output and "does not rank s" in output
     table = project.table(subject="p")
     model = PredictedModel.of("h100", "qwen3-32b", "eagle3", table["context"][0], PREDICTED["acceptance"], 2)
     assert table["wall_ms"].to_list() == [model.step_ms(n, k) for n, k in table.select("n", "k").rows()]
@@ -75,7 +75,7 @@ def test_predictions_alone_need_no_workflow(project):
     project.config = {"subjects": [PREDICTED | {"context": [512, 8192]}]}
     project.command()
     output = speccost("--configfile", "my.yaml", cwd=project.folder)
-    assert "in equal shares" in output and output.index("To measure it") > output.index("A prediction. Run")
+    assert "in equal shares" in output and "(predicted, not measured)" in output
     assert project.table(subject="p")["step_j"].null_count() == 24
     made = {file: file.stat().st_mtime_ns for file in project.folder.glob("results/**/*.parquet")}
     project.run()
@@ -94,5 +94,5 @@ def test_predictions_alone_need_no_workflow(project):
     project.config["subjects"][0] |= {"quantization": "int4", "context": 256, "load": LOAD}
     project.command()
     output = speccost("--configfile", "my.yaml", cwd=project.folder)
-    assert "llama-3.3-70b in int4 on H100" in output and "at a context of 1,100 tokens" in output
+    assert "llama-3.3-70b in INT4 on H100" in output and "1,000 tokens in and 200 out" in output
     assert "vllm serve YOUR_INT4_CHECKPOINT" in (project / "results/report.html").read_text()

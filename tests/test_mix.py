@@ -1,29 +1,20 @@
-"""One schedule for several contexts, one drafter of several, and which subjects are compared."""
+"""One schedule for several contexts, and the best subject at each width."""
 
 from random import Random
 
+import polars as pl
 import pytest
 from support.grids import cost, plan_of, table_of
+from support.stored import SERVER, Truth
 
-from speccost.config.settings import Plan
-from speccost.core.provenance import Conditions
 from speccost.core.record import Result
-from speccost.planning.backends import Entrant, best_backends
-from speccost.planning.drafters import best_drafter, standing
-from speccost.planning.mix import mixed_table, shares_of
-from speccost.planning.planner import Planner
 
 
-def table(times, rate, n=1):
+def table(times, rate, context):
     costs = {
-        (n, k): cost(ms) if ms else Result(status="infeasible", reason="full") for k, ms in enumerate(times)
+        (1, k): cost(ms) if ms else Result(status="infeasible", reason="full") for k, ms in enumerate(times)
     }
-    return table_of(costs, rate).with_columns(context=1)
-
-
-def test_lengths_go_to_the_nearest_context_by_ratio():
-    assert shares_of([256, 1024, 4096], [10, 511, 513, 10**6]) == {256: 0.5, 1024: 0.25, 4096: 0.25}
-    assert shares_of([256, 1024], []) == {256: 0.5, 1024: 0.5}
+    return table_of(costs, rate).with_columns(context=context)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,45 +33,66 @@ def test_the_mixed_speedup_is_that_of_serving_the_traffic(seed):
                 total += times[context][k]
         return total
 
-    mixed = mixed_table({context: table(times[context], rates[context]) for context in times}, shares)
-    assert mixed["speedup"].to_list() == pytest.approx([serve(0) / serve(k) for k in range(3)], rel=0.015)
+    (decision,) = plan_of(pl.concat(table(times[each], rates[each], each) for each in times), shares)
+    speedups = [each.gain(decision.before).value for each in decision.candidates]
+    assert speedups == pytest.approx([serve(0) / serve(k) for k in range(3)], rel=0.015)
 
 
 @pytest.mark.parametrize(("short", "depth"), [(0.95, 2), (0.6, 1), (0.2, 0)])
 def test_the_schedule_follows_the_traffic(short, depth):
-    tables = {1: table((10, 11, 13), 0.8), 2: table((10, 11, 15), 1e-9)}
-    assert plan_of(mixed_table(tables, {1: short, 2: 1 - short}))["k"].item() == depth
+    tables = pl.concat([table((10, 11, 13), 0.8, 1), table((10, 11, 15), 1e-9, 2)])
+    assert plan_of(tables, {1: short, 2: 1 - short})[0].after.k == depth
 
 
-@pytest.mark.parametrize(("short", "statuses"), [(0.9, ["measured"] * 2), (0.5, ["infeasible"] * 2)])
-def test_a_rare_long_context_that_cannot_fill_a_width_is_left_out_there(short, statuses):
-    tables = {1: table((10, 11), 0.8), 2: table((None, None), 0.8)}
-    assert mixed_table(tables, {1: short, 2: 1 - short})["status"].to_list() == statuses
+@pytest.mark.parametrize(("short", "gap"), [(0.9, None), (0.5, "infeasible")])
+def test_a_rare_long_context_that_cannot_fill_a_width_is_left_out_there(short, gap):
+    tables = pl.concat([table((10, 11), 0.8, 100), table((None, None), 0.8, 2000)])
+    assert [each.gap for each in plan_of(tables, {100: short, 2000: 1 - short})[0].candidates] == [gap] * 2
 
 
-def test_the_drafter_is_chosen_by_its_gain_over_its_own_k0():
-    planner = Planner(Plan())
-    off, slow_day, fast_day = (
-        standing(planner, planner.plan(table(times, 0.5)), None) for times in ((5, 9), (20, 22), (10, 14))
-    )
-    assert best_drafter([off, fast_day, slow_day]) == 2 and slow_day.served.times == pytest.approx(1.5 / 1.1)
-    assert off.verdict == "off" and off.served.times == 1
+@pytest.fixture
+def best(decide):
+    def best(*subjects, objective="latency"):
+        """Each has a name, its keys, its times by depth, and its watts."""
+        truths = {
+            name: Truth(lambda n, k, _, ms=ms: ms[k], rate=0.5, watts=watts)
+            for name, _, ms, watts in subjects
+        }
+        listed = [SERVER | {"name": name} | keys for name, keys, _, _ in subjects]
+        found = decide(
+            *listed,
+            truth=lambda kind: truths[kind.name],
+            widths=[1],
+            depths=[1],
+            plan={"objective": objective},
+        )
+        return (
+            found.table("backends", ".")
+            .select("subject", "draft", "k", "rivals", pl.col("score").round(2))
+            .rows()
+        )
+
+    return best
 
 
-def best(*entrants):
-    found = [
-        Entrant(name, plan_of(table(times, 0.5)), Conditions(context=context), f"{name}'s", baseline)
-        for name, times, context, baseline in entrants
+def test_only_like_subjects_are_compared(best):
+    first, other = ("a", {}, (5, 6), 300), {"launch": "serve other"}
+    assert best(first, ("b", other | {"context": 4096}, (9, 12), 300)) == [
+        ("a", "mtp", 1, 0, 4),
+        ("b", "mtp", 1, 0, 8),
     ]
-    return best_backends(found, Plan()).select("subject", "draft", "k", "rivals").rows()
+    assert best(first, ("b", other, (9, 12), 300)) == [("a", "mtp", 1, 1, 4)]
 
 
-def test_only_like_subjects_are_compared():
-    assert best(("a", (5, 6), 64, "x"), ("b", (9, 10), 500, "y")) == [("a", "a's", 1, 0), ("b", "b's", 1, 0)]
-    assert best(("a", (5, 6), 64, "x"), ("b", (9, 10), 64, "y")) == [("a", "a's", 1, 1)]
+def test_missing_joules_are_not_free(best):
+    subjects = ("fast", {}, (5, 9), None), ("metered", {"launch": "serve other"}, (9, 20), 1000)
+    assert best(*subjects) == [("fast", None, 0, 1, 5)]
+    assert best(*subjects, objective="energy") == [("metered", None, 0, 0, 9)]
+    assert best(*subjects, objective={"latency": 3, "energy": 1}) == [("metered", None, 0, 0, 1)]
 
 
-def test_drift_does_not_crown_a_drafter_that_is_switched_off():
-    assert best(("off", (8, 16), 64, "x"), ("on", (10, 14), 64, "x")) == [("on", "on's", 1, 1)]
-    assert best(("off", (8, 16), 64, "x"), ("also", (10, 30), 64, "x")) == [(None, None, 0, 1)]
-    assert best(("off", (8, 16), 64, "x"), ("on", (10, 14), 64, "other card")) == [("off", None, 0, 1)]
+def test_drift_does_not_crown_a_drafter_that_is_switched_off(best):
+    off, ngram = ("off", {}, (8, 16), 300), {"draft": "ngram"}
+    assert best(off, ("on", ngram, (10, 14), 300)) == [("on", "ngram", 1, 1, 8.4)]
+    assert best(off, ("on", ngram, (10, 30), 300)) == [(None, None, 0, 1, 9)]
+    assert best(off, ("on", ngram | {"launch": "serve other"}, (10, 14), 300)) == [("off", None, 0, 1, 8)]

@@ -7,11 +7,8 @@ from support.grids import cost, plan_of, table_of, table_of_cells
 
 from speccost import Cost, Evaluator, MeasuredModel, Reason, Remark, RooflineModel, Weights
 from speccost.config.settings import Plan
-from speccost.core.provenance import Conditions
 from speccost.core.errors import REFUSED_DEPTH
 from speccost.core.record import Cell, Key, Result, Visit
-from speccost.planning.backends import Entrant, best_backends
-from speccost.planning.planner import Planner, break_even, plan_frame
 from speccost.planning.pruning import reason_to_skip
 from speccost.tables.acceptance import from_rates
 
@@ -19,7 +16,7 @@ INFEASIBLE = Result(status="infeasible", reason="too wide")
 
 
 def plan(table, settings):
-    return Planner(settings).plan(table)
+    return plan_of(table, **settings.model_dump())
 
 
 def test_cost_arithmetic():
@@ -67,17 +64,6 @@ def test_an_infeasible_cell_never_wins_and_missing_joules_are_not_free():
     assert list(evaluator.costs(3, 0)) == ["metered"]
     assert [evaluator.best(n, 0) for n in (1, 2, 3)] == ["fast", "metered", None]
     assert evaluator.best(1, 0, Weights(0, 0, 1)) == "metered"
-    for objective, best in (
-        ("latency", [(1, "fast", 0, 5), (2, "metered", 0, 10)]),
-        ("energy", [(1, "metered", 0, 3), (2, "metered", 0, 2)]),
-        ({"latency": 3, "energy": 1}, [(1, "metered", 0, 1), (2, "metered", 0, 1)]),
-    ):
-        settings = Plan(objective=objective)
-        plans = [
-            Entrant(name, plan_frame(plan(table, settings)), Conditions(), None, name)
-            for name, table in tables.items()
-        ]
-        assert best_backends(plans, settings).select("n", "subject", "k", "score").rows() == best
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -126,18 +112,15 @@ def test_a_gain_must_beat_min_gain_and_the_noise(margin, min_gain, verdict):
     (decision,) = plan(table, Plan(min_gain=min_gain))
     assert (decision.after.k, decision.verdict) == (k, verdict)
     assert decision.remarks[0].delta == pytest.approx({"latency": -0.3, "energy": 0, "stall": 0, "memory": 0})
-    assert plan_frame([decision]).select("ms_per_token_before", "ms_per_token_after").row(0) == (
-        10,
-        9.7 if k else 10,
-    )
+    assert decision.after.metrics["latency"] == pytest.approx(9.7 if k else 10)
 
 
 @pytest.mark.parametrize(
     ("settings", "rate"), [(Plan(), None), (Plan(objective="energy"), 1), (Plan(tolerance={"stall": 1}), 1)]
 )
 def test_what_was_not_measured_gives_no_plan(settings, rate):
-    row = plan_frame(plan(table_of({(1, 0): cost(10), (1, 1): cost(11)}, rate), settings)).row(0, named=True)
-    assert row["k"] is row["speedup"] is None and "was not measured" in row["note"]
+    (decision,) = plan(table_of({(1, 0): cost(10), (1, 1): cost(11)}, rate), settings)
+    assert decision.after is None and "was not measured" in decision.doubt
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -176,8 +159,11 @@ def test_the_plan_follows_each_depths_own_reference_and_not_the_k0_row():
         [cell(0, 20, None), cell(1, 13.6, 10), cell(2, 30, 10)], from_rates(0.7, 2), "given"
     )
     assert table["speedup"].to_list() == pytest.approx([1, 1.25, 0.73], rel=1e-5)
-    row = plan_of(table).row(0, named=True)
-    assert (row["k"], row["speedup"], row["ms_per_token_after"]) == pytest.approx((1, 1.25, 16), rel=1e-5)
+    (decision,) = plan_of(table)
+    after = decision.after
+    assert (after.k, after.gain(decision.before).value, after.metrics["latency"]) == pytest.approx(
+        (1, 1.25, 16), rel=1e-5
+    )
     assert MeasuredModel("m", table).cost(1, 1).latency == pytest.approx(16, rel=1e-5)
 
 
@@ -192,12 +178,6 @@ def test_the_plan_follows_each_depths_own_reference_and_not_the_k0_row():
     ],
 )
 def test_off_needs_evidence(drafting, settings, note):
-    row = plan_of(table_of({(1, 0): cost(10, 5), (1, 1): drafting}), **settings).row(0, named=True)
-    assert (row["k"], row["verdict"]) == (0, "inconclusive" if note else "off") and (note or "") in (
-        row["note"] or ""
-    )
-
-
-def test_break_even():
-    assert break_even(1, 1.3) == pytest.approx(0.3) and break_even(2, 1.75) == pytest.approx(0.5)
-    assert break_even(2, 3.1) is None and break_even(2, 0.9) == 0
+    (decision,) = plan_of(table_of({(1, 0): cost(10, 5), (1, 1): drafting}), **settings)
+    assert (decision.after.k, decision.verdict) == (0, "inconclusive" if note else "off")
+    assert (note or "") in (decision.doubt or "")

@@ -157,7 +157,8 @@ def test_it_says_what_lies_outside_the_calibration(tmp_path, keys, said):
     keys = {"hardware": "h100", "target": "qwen3-8b", "context": 2048} | keys
     if isinstance(keys["target"], dict):
         keys["target"] = configs.save(tmp_path, keys["target"])
-    outside = PredictedModel.of(**keys).outside
+    model = PredictedModel.of(**keys)
+    outside = model.outside_at(model.context)
     assert len(outside) == len(said) and all(word in line for word, line in zip(said, outside, strict=True))
 
 

@@ -16,11 +16,11 @@ from speccost.core.record import METHOD_VERSION, Cell, Key, Result
 from speccost.measuring.block import Block
 from speccost.measuring.history import History
 from speccost.measuring.ledger import Ledger
+from speccost.measuring.study import Study
 from speccost.measuring.sweep import Sweep
-from speccost.steps import tables
-from speccost.steps.job import Job
-from speccost.steps.outdated import tables_of
+from speccost.steps.build import execute
 from speccost.steps.request import Request
+from speccost.steps.stages import tasks_of
 from speccost.subjects.config import parse_config
 from speccost.subjects.records import read_run
 from speccost.tables.validate import check_identity
@@ -51,7 +51,7 @@ def test_the_gb10_grid_gives_its_table_and_plans(project):
 
     narrow = project / "runs/k0.json"
     narrow.write_text(narrow.read_text().replace('"n1_wall_ms": 80.02', '"n1_wall_ms": 99.0'))
-    assert "Suspect: n=1 k=0 cost more than a wider batch" in project.run()
+    assert "Suspect: n=1 k=0 cost more than a larger batch" in project.run()
 
     (project / "runs/k1.json").unlink()
     assert "cell n=8 k=1 is a hole in the grid" in project.fail()
@@ -72,13 +72,12 @@ def build(tmp_path, monkeypatch):
         request = Request()
         sweep = Sweep(*parse_config({"subjects": [SUBJECT]} | config).kinds())
         Block([ledger := Ledger(History(sweep), sweep.keys, (), {}, None)], None, "").measure()
-        outcomes, derived = ledger.outcomes, tables_of(sweep)
-        job = Job(request, [sweep], derived + [sweep.cell_path(key) for key in outcomes], derived)
-        for key, record in outcomes.items():
+        for key, record in ledger.outcomes.items():
             copy_file(record, sweep.cell_path(key))
-        tables.validate(job)
-        tables.cost_table(job)
-        return job.load("cost_table")
+        validate, _, cost_table, _ = tasks_of(Study([sweep.kind], [sweep]))
+        for task in (validate, cost_table):
+            execute(task, request)
+        return pl.read_parquet(sweep.path("cost_table"))
 
     return build
 

@@ -1,7 +1,6 @@
 """The report in a real browser."""
 
 import json
-import shlex
 import shutil
 
 import pytest
@@ -33,18 +32,12 @@ def test_the_report_answers_first_loads_nothing_and_keeps_text_as_text(project):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(url := (project / "results/report.html").as_uri())
         assert requests == [url]
-        metered, other = page.locator(".answer-section").all()
-        assert f" on {HOSTILE} with k=3 up to n=1" in metered.locator("h1").inner_text()
-        assert page.locator("table").first.locator("tbody tr").first.inner_text().split() == [
-            "1",
-            "3",
-            "speculate",
-            "1.77x",
-            "1.86x",
-        ]
-        command = shlex.split(metered.locator("pre").first.inner_text())
-        assert json.loads(command[4])["num_speculative_tokens"] == 3
-        assert ("Time only" in other.inner_text()) == (project.table()["step_j"][0] is None)
+        metered = page.locator(".subject", has_text="Qwen")
+        assert page.locator("h1").inner_text().endswith("That is subject s.")
+        assert f" on {HOSTILE}, with k=3 up to batch size 1" in metered.locator("h3").first.inner_text()
+        cells = metered.locator("table").first.locator("tbody tr").first.locator("td").all_inner_texts()
+        assert cells[1:] == ["80.0", "45.1", "3", "1.77x", "1.86x"]
+        assert json.loads(page.locator("pre").first.inner_text())["num_speculative_tokens"] == 1
         widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
         assert len(widths) == page.locator("figure").count() >= 9 and min(widths) > 0
         page.set_viewport_size({"width": 390, "height": 800})

@@ -103,7 +103,7 @@ def test_a_failed_subject_hides_no_other(project):
     broken = launch(project, "metrale", "--no-such-flag", name="broken")
     project.config |= {"subjects": [broken, STEPS], "widths": [1], "max_depth": 0}
     output = project.fail()
-    assert "s: the depth to run" in output and "No table for broken" in output
+    assert "Recommendation" in output and "No table for broken" in output
     assert "unrecognized arguments: --no-such-flag" in output and (project / "results/report.html").exists()
     assert (project / "logs/broken/server_k0_r1.log").read_text().count("unrecognized arguments") == 1
 
@@ -151,7 +151,7 @@ def test_runs_against_a_running_server_add_up_to_one_table(project):
     assert not (project / TABLE).exists()
     with serving(server, project.folder, port):
         subject["depth"] = 0
-        assert "the depth to run" in project.run("-R", "measure")
+        assert "Recommendation" in project.run("-R", "measure")
 
 
 def test_joules_are_summed_over_the_servers_gpus(project, driver):

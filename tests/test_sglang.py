@@ -7,9 +7,7 @@ import subprocess
 import pytest
 from support.project import ROOT
 from support.servers import INSTALLED, SGLANG, needs, subject_of
-from test_exports import source_of
-
-from speccost.exports import export_all
+from test_exports import export
 
 pytestmark = [needs("sglang"), pytest.mark.slow]
 READER = """
@@ -49,10 +47,9 @@ def test_two_ranks_count_each_step_once(project):
     assert samples["tokens"].item() == pytest.approx(3 * samples["steps"].item(), rel=0.1)
 
 
-def test_its_own_loader_reads_the_schedule_as_planned(tmp_path):
-    (file := tmp_path / "sglang.json").write_text(
-        export_all(source_of({1: 3, 4: 2, 16: 1}))["sglang.json"].text
-    )
+def test_its_own_loader_reads_the_schedule_as_planned(decide, here):
+    export(decide, {1: 3, 4: 2, 16: 1})
+    file = here / "results/s/export/sglang.json"
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests/servers/sglang"), "SGLANG_USE_CPU_ENGINE": "1"}
     printed = subprocess.check_output(
         [INSTALLED / "sglang-env/bin/python", "-c", READER, file], env=env, text=True

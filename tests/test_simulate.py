@@ -18,7 +18,7 @@ from speccost.config.acceptance import expected_tokens
 from speccost.core.provenance import PrefillCost, Replica
 from speccost.core.runs import replay, runs_of
 from speccost.core.store import Stamp, write_table
-from speccost.planning.serving import Limits, Prefill, Step
+from speccost.planning.surface import Limits, Prefill, Step
 from speccost.tables.acceptance import from_trace
 
 SCHEDULE = {4: 4, 10: 2}

@@ -65,7 +65,7 @@ def test_cells_left_out_of_measuring_everything_again_are_stale(project):
 def test_a_finished_record_that_was_not_yet_put_in_place_is_kept(project):
     project.config["widths"] = [1]
     project.run("--until", "measure")
-    assert not list(project.folder.glob("results/s/cells/*")) and "the depth to run" in project.report()
+    assert not list(project.folder.glob("results/s/cells/*")) and "Recommendation" in project.report()
     table = project.table()
     project.take_measured()
     project.run(TABLE)
@@ -163,7 +163,7 @@ def test_the_report_command_needs_only_the_cells(project):
         if path.name != "cells":
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     for arguments in ((), ("--configfile", "my.yaml")):
-        assert "Best subject" in project.report(*arguments)
+        assert "The subjects, with the best first" in project.report(*arguments)
         assert all(
             project.table(subject=name).equals(table)
             for name, table in zip(("s", "gb10"), tables, strict=True)

@@ -40,16 +40,15 @@ def test_two_drafters_at_three_contexts_give_one_answer_on_the_engine(project, p
     subject |= {"draft": ["ngram", pair[1]], "context": [30, 120, 400]}
     output = project.run()
     assert "(ngram, context 30) n=" not in output and "(ngram, context 120) n=" in output
-    answer = output[output.index("\ns on ") :].splitlines()
-    assert answer[2].startswith("Context: 30 (100%), 120 (0%), 400 (0%) tokens")
-    assert answer[3].startswith("Sampling: temperature 0.7") and "17 in log.jsonl" in answer[4]
+    assert "Context: 30 tokens" in output and "Sampling: temperature 0.7" in output and "17 in log.jsonl" in output
     assert "1 too long for the model's 1024 tokens (line 9)" in output
-    assert "at 400 is from 12 prompts with real text put before them" in output
+    assert "At context 400: Acceptance is from 12 prompts padded to this length" in output
     table = project.table()
     assert table.filter(draft="ngram", context=30).equals(first) and len(table) == 12
     assert len(project.table("plan")) == 6 and project.table("schedule")["is_recommended"].sum() <= 1
     assert set(project.table("categories")["category"]) == {"<b>code", "chat"}
     trace = project.table("variants/draft-400/acceptance")
+    assert trace["token"].is_null().all()
     assert set(trace.filter(category="chat")["row"]) < set(range(10, 18))
     assert "&lt;b&gt;code" in (project / "results/report.html").read_text()
     model = MeasuredModel.load(project / "results/s/cost_table.parquet", context=30, draft="ngram")

@@ -72,7 +72,7 @@ def test_serve_sh_runs_the_schedule_and_its_tier_of_0_has_its_real_cost(project)
     project.config |= {"widths": [1, 24], "depths": [2], "max_depth": None}
     project.config["subjects"][0] |= {"acceptance_steps": 100, "context": 64}
     project.config["measure"] |= {"prefill": True}
-    assert "keeps the drafter loaded" in project.run()
+    assert "k=2 up to batch size 1, then off" in project.run()
     prefill = project.table("prefill").filter(pl.col("tokens") > 40)
     assert prefill["stall_ms"].to_list() == pytest.approx((prefill["tokens"] * 0.5).to_list(), rel=0.5)
     plan = project.table("plan")

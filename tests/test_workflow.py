@@ -16,7 +16,7 @@ def test_a_sweep_writes_every_file_and_reruns_only_what_changed(project):
     assert "4 of 4 cells to measure, roughly" in project.run("-n")
     output = project.run()
     assert project.take_measured() == GRID
-    assert "[12/12]" in output and "the cost of one step" in output and "the depth to run" in output
+    assert "[12/12]" in output and "the cost of one step" in output and "Recommendation" in output
     table = project.table()
     assert table.select("n", "k").rows() == GRID
     assert table["tokens_per_step"].to_list() == [1, 2, 1, 2]
@@ -46,7 +46,7 @@ def test_a_sweep_writes_every_file_and_reruns_only_what_changed(project):
     assert phases["accept_ms"] is None
 
     written = (project / TABLE).stat().st_mtime_ns
-    assert "the depth to run" in project.run()
+    assert "Recommendation" in project.run()
     assert (project / TABLE).stat().st_mtime_ns == written
 
     project.config["plan"] = {"min_gain": 0.9}
@@ -127,7 +127,7 @@ def test_a_changed_setting_measures_again_and_changing_it_back_does_not(project)
 def test_a_cell_that_does_not_fit_is_a_result(project):
     (project / "huge_n2_k1").touch()
     project.config["repeats"] = 2
-    assert "Infeasible at n=2: out of memory: too wide" in project.run()
+    assert "Infeasible at batch size 2 from k=1: out of memory: too wide" in project.run()
     row = project.table().row(3, named=True)
     assert (row["status"], row["wall_ms"], row["verify_ms"]) == ("infeasible", math.inf, math.inf)
     assert project.table("plan")["k"][1] == 0

@@ -72,7 +72,7 @@ def test_random_weights_say_that_acceptance_was_given(project, pair):
     }
     project.config |= {"subjects": [on(project, "cpu") | subject], "widths": [2], "max_depth": 2}
     project.config["measure"] = QUICK | {"phases": False}
-    assert "Acceptance was given" in project.run()
+    assert "Acceptance is given" in project.run()
     assert project.table().select("tokens_per_step", "draft_ms").rows() == [(1, 0), (1.5, None), (1.7, None)]
     assert project.table("plan")["acceptance_source"].item() == "given"
     for file in ("s/cost_table.csv", "s/remarks.jsonl", "s/export/README.md", "report.html"):

@@ -13,7 +13,8 @@ from speccost.capacity.table import capacity
 from speccost.config.load import Load
 
 model = PredictedModel.of("h200", "qwen3-32b", "eagle3", acceptance=0.75)
-capacity(model, Load(**{load}, ms_per_token=30), {inputs}, {outputs}, {{8: 5, 64: 3, 256: 1}}, range(7))
+policies = {{"off": 0, "plan": {{8: 5, 64: 3, 256: 1}}}} | {{f"k={{k}}": k for k in range(1, 7)}}
+capacity(model, Load(**{load}, ms_per_token=30), {inputs}, {outputs}, policies)
 """
 LOADS = (
     ({"requests_per_second": 5}, 2000, 400),

@@ -23,7 +23,7 @@ from repeatability import apart, inside, pairs_of
 from speccost.core.files import read_text
 from speccost.devices.discovery import gpus_wanted, visible_gpus
 from speccost.engine.batch import Opening
-from speccost.report.findings import Grid
+from speccost.report.grid import Grid
 from speccost.report.terminal import print_grid
 
 # Each part gives rows of: what, the figure, the target, and whether it was met (None if there is none).

@@ -8,6 +8,7 @@ rate that keeps the server's batch full. The model is given the arrivals and len
 """
 
 import contextlib
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -15,10 +16,10 @@ from pathlib import Path
 from common import ROOT, snakemake
 
 from speccost import MeasuredModel, simulate
-from speccost.core.store import read_stamp, read_table
+from speccost.core.store import read_table
 from speccost.steps.confirm import beside_the_model
 from speccost.subjects.config import parse_config
-from speccost.subjects.kind import Confirming, Offer
+from speccost.subjects.trials import Confirming, Offer
 
 SHARES = (0.3, 0.6, 0.85)
 
@@ -58,7 +59,8 @@ def main(flavor, seconds=40):
         model = MeasuredModel.load("results/s/cost_table.parquet")
         schedule = Path("results/s/schedule.parquet")
         depths = {row["n"]: row["scheduled_k"] for row in read_table(schedule)[0].to_pylist()}
-        runs = {"plain": 0, "plan": depths if read_stamp(schedule).provenance["is_schedule"] else depths[1]}
+        is_schedule = json.loads(Path("results/recommendation.json").read_text())["policy"] == "plan"
+        runs = {"plain": 0, "plan": depths if is_schedule else depths[1]}
         offers = {}
         for run, k in runs.items():
             full = simulate(model, input_tokens=inputs, output_tokens=outputs, concurrency=widths[-1], k=k)

@@ -19,15 +19,13 @@ from random import Random
 from common import snakemake
 
 from speccost.core.record import Result, Samples, read_cell, write_cell
-from speccost.measuring.study import Study
 from speccost.measuring.sweep import Sweep
-from speccost.steps.outdated import BACKENDS, REPORT, derived
-from speccost.steps.request import REQUEST, Request
+from speccost.steps.request import Request
 from speccost.subjects.config import parse_config
 from speccost.timing.phases import PHASES
 
 STEP = "def make(width, depth):\n    return lambda stages: __import__('time').sleep(1e-3) or width\n"
-STAGES = ("validate", "cost_table", "distributions", "phases", "plan", "backends", "report", "show")
+STAGES = ("validate", "cost_table", "distributions", "plan", "report", "show")
 
 
 def fill(sweep, steps):
@@ -46,11 +44,10 @@ def fill(sweep, steps):
 
 
 def time_stage(sweep, stage):
-    made = [*derived(Study([sweep])), BACKENDS]
-    files = ["--input", REQUEST, *made, *sweep.paths(sweep.keys), "--output", REPORT, *made]
+    folder = "results" if stage in ("report", "show") else sweep.folder
     began = time.perf_counter()
     job = subprocess.Popen(
-        [sys.executable, "-m", "speccost.steps", stage, *files],
+        [sys.executable, "-m", "speccost.steps", stage, folder],
         stdout=subprocess.DEVNULL,
     )
     _, status, usage = os.wait4(job.pid, 0)
@@ -74,7 +71,7 @@ def main(cells):
         print(
             f"{cells} cells: dry run {dry:.1f} s, full run {full / cells:.2f} s a cell, no-op rerun {again:.1f} s"
         )
-        replace(Request.read(REQUEST), supervisor=None).write()  # a step ends when its run has
+        replace(Request.read(), supervisor=None).write()  # a step ends when its run has
         for steps in (300, 3000):
             fill(sweep := Sweep(*parse_config(config).kinds()), steps)
             print(f"  {steps} steps: " + ", ".join(time_stage(sweep, stage) for stage in STAGES), flush=True)

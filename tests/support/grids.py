@@ -2,7 +2,9 @@
 
 from speccost.config.settings import Plan
 from speccost.core.record import Cell, Key, Result, Telemetry
-from speccost.planning.planner import Planner, plan_frame
+from speccost.planning.decisions import Candidate, step_for
+from speccost.planning.measured import MeasuredModel
+from speccost.planning.planner import Planner
 from speccost.tables.acceptance import from_rates
 from speccost.tables.cost import cost_table
 from speccost.tables.records import records_frame, visits_frame
@@ -26,8 +28,13 @@ def table_of(costs, rate=0.7):
     return table_of_cells(cells_of(costs), tokens, "given" if rate else "window")
 
 
-def plan_of(table, between=(), **settings):
-    return plan_frame(Planner(Plan(**settings), dict(between)).plan(table))
+def plan_of(table, contexts=None, **settings):
+    """The planner's decision at each width."""
+    model, planner, depths = MeasuredModel("m", table), Planner(Plan(**settings)), sorted(set(table["k"]))
+    return [
+        planner.decide(n, [Candidate.of(n, k, step_for(model, contexts or {0: 1}, n, k)) for k in depths])
+        for n in sorted(set(table["n"]))
+    ]
 
 
 def cost(wall_ms, joules=None, draft_ms=None, margin=None, p95_ms=None, memory=None, tokens=None):

@@ -45,10 +45,12 @@ def command_line():
 
 def setting_of(workflow):
     try:
-        files = [*reversed(workflow.overwrite_configfiles), *reversed(workflow.configfiles)]
+        named = [*reversed(workflow.overwrite_configfiles), *reversed(workflow.configfiles)]
+        files = list(dict.fromkeys(map(Path, named)))
         return Setting(workflow.is_main_process, Path(str(workflow.main_snakefile)), files)
     except CHANGED:
-        given, started_in = command_line(), Path(os.environ.get("PWD", "."))
+        given = command_line()
+        started_in = Path(os.environ["PWD"] if given.directory else ".")  # Snakemake has left that folder
         files = [started_in / file for file in reversed(given.configfile or [])]
         return Setting(not given.target_jobs, started_in / (given.snakefile or "Snakefile"), files)
 

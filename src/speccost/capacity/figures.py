@@ -32,14 +32,14 @@ class Capacity:
     max_requests_per_second: float | None = None
     price_per_million_tokens: Estimate | None = None
     kwh_per_million_tokens: Estimate | None = None
-    decoding_kwh: float | None = None  # of a million tokens, without prefill and idle time
+    decoding_kwh: Estimate | None = None  # of a million tokens, without prefill and idle time
     speedup: Estimate | None = None
     energy_gain: Estimate | None = None
     decoding_energy_gain: Estimate | None = None
     replicas_at_least_gain: int | None = None
     exact_replicas: float | None = None  # before it is rounded up
     widest_known: int | None = None
-    needed_width: int | None = None  # that a table must reach, for the count not to rest on its edge
+    needed_width: int = 1  # that a table must reach, for the count not to rest on its edge
     is_too_narrow: bool = False  # for the table's narrowest width
     left_out: list[str] = field(default_factory=list)
     curve: list[Point] = field(default_factory=list)

@@ -179,15 +179,15 @@ class Sizing:
         figures = np.maximum.accumulate([getattr(self._runs[each], name) for each in loads])
         return slowdown * float(np.interp(scaled, loads, figures) / np.interp(load, loads, figures))
 
-    def needed_width(self, replicas: int) -> int:
-        """Returns the widest batch that a cost table must have, for the load to be sized at this count.
+    def needed_width(self, replicas: int, speed: float) -> int:
+        """Returns the widest batch that a table needs, to size the load on replicas that may be so much faster.
 
         Past the known widths it rests on the line through them.
         """
         policy, load = self.policy, self.share(replicas)
         n = min(policy.width_for(load) if self.is_open else int(load), policy.full_width)
         if self.slo:  # by Little's law, a request takes n / rate
-            seconds = self.slo * float(policy.lengths.outputs.mean()) / 1e3
+            seconds = speed * self.slo * float(policy.lengths.outputs.mean()) / 1e3
             n = max(bisect(range(1, n + 1), seconds, key=lambda each: each / policy.rate_at(each)), 1)
         if self.is_open:
             n = math.ceil(

@@ -60,6 +60,7 @@ def _served(sizing: Sizing, replicas: int, run: Run, hour_price: float | None) -
         counts.append(count := sizing.replicas_at(slowdown))
         rate = count and price and sizing.rate(count) / (1 if sizing.is_open else slowdown)
         prices.append(bound(price_of(policy, hour_price, rate), price) if rate and price else None)
+    fewer = 1 if sizing.limited_by == "widths" else max((counts[0] or replicas) - 1, 1)
     return Capacity(
         sizing.limited_by,
         replicas=Estimate(replicas, *counts),
@@ -72,11 +73,11 @@ def _served(sizing: Sizing, replicas: int, run: Run, hour_price: float | None) -
         max_requests_per_second=sizing.most if sizing.is_open else sizing.run(sizing.most).rate,
         price_per_million_tokens=None if price is None else Estimate(price, *prices),
         kwh_per_million_tokens=Estimate.around(kwh, run.joules_spread) if kwh else None,
-        decoding_kwh=known(kwh_of(policy, run.decoding_joules)),
+        decoding_kwh=Estimate(kwh_of(policy, run.decoding_joules)) if run.decoding_joules > 0 else None,
         replicas_at_least_gain=sizing.replicas_at(math.exp(run.speedup_spread)),
         exact_replicas=sizing.total / sizing.most,
         widest_known=policy.widest_known,
-        needed_width=sizing.needed_width(1 if sizing.limited_by == "widths" else max(replicas - 1, 1)),
+        needed_width=sizing.needed_width(fewer, math.exp(known(run.spread) or 0)),
         is_too_narrow=_is_too_narrow(sizing, load, run),
     )
 

@@ -138,7 +138,7 @@ def _option_row(option: Option, plain: Option) -> Row:
 
 def options_frame(recommendation: Recommendation) -> pl.DataFrame:
     """Only a subject's own choice has a verdict."""
-    parts = {each.plain.scenario.name: each for each in recommendation.by_subject}
+    parts = {each.name: each for each in recommendation.by_subject}
     rows = []
     for option in recommendation.options:
         part = parts.get(option.scenario.name, recommendation)
@@ -152,7 +152,7 @@ def record(recommendation: Recommendation) -> Row:
     choice = recommendation.choice
     row = _option_row(choice, recommendation.plain) if choice else {}
     return {name: row.get(name) for name in OPTIONS if name != "ruled_out"} | {
-        "subject": recommendation.plain.scenario.name if choice or not recommendation.by_subject else None,
+        "subject": recommendation.name if choice or not recommendation.by_subject else None,
         "verdict": recommendation.verdict,
         "schedule": tiers_of(choice.depths) if choice and choice.policy == SCHEDULE else None,
         "headline": recommendation.headline,

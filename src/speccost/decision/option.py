@@ -9,10 +9,11 @@ from typing import NamedTuple
 from speccost.capacity.figures import Capacity
 from speccost.config.load import Load
 from speccost.core.estimate import Estimate
-from speccost.planning.decisions import Candidate
+from speccost.planning.decisions import METRICS, Candidate
 from speccost.subjects.capabilities import tiers_of
 
 OFF, SCHEDULE = "off", "plan"
+PLAIN = Candidate(0, None, dict.fromkeys(METRICS, 1.0))  # what `Option.against_off` is a multiple of
 
 
 class BreakEven(NamedTuple):
@@ -22,6 +23,10 @@ class BreakEven(NamedTuple):
     k: int
     needed: float
     length: float
+
+    @property
+    def share(self) -> float:
+        return self.needed / self.length
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Scenario:
     device: str  # those of one replica, as a sentence names them
     gpus: int | None  # of one replica; 0 on a CPU
     quantization: str | None
+    server: str | None
     is_predicted: bool
     load: Load | None
     conditions: list[str]  # sentences on the load, the context, the sampling and the prompts
@@ -54,18 +60,14 @@ class Option:
     draft_name: str | None
     policy: str  # off, k=3 or plan
     by_width: dict[int, Candidate]  # what it runs at each width that fits without speculation
+    ruled_out: str | None
+    break_even: BreakEven | None  # where it pays least. For `off`, where any depth comes nearest to paying
     capacity: Capacity | None = None  # under the load
     # Under the load, where the table covers it: at its own count of replicas, and at that of `off`.
     loaded: Candidate | None = None
     against_off: Candidate | None = None
-    break_even: tuple[int, float, float] | None = (
-        None  # a depth, the acceptance length that pays, and its own
-    )
-    ruled_out: str | None = None
     doubts: list[str] = field(default_factory=list)  # that make it inconclusive if it is chosen
-    unsettled: list[str] = field(
-        default_factory=list
-    )  # why its drafter's plan is inconclusive at some widths
+    unsettled: list[str] = field(default_factory=list)  # why its drafter's plan is inconclusive somewhere
 
     @property
     def depths(self) -> dict[int, int]:

@@ -16,7 +16,6 @@ from speccost.traffic.summary import LEAST_CONTEXT, context_of_load
 
 FAR = 2  # times longer or shorter than a context, from which its table says little of a request
 NOTABLE = 0.2  # of the traffic
-J_PER_KWH_PER_MILLION = 3.6
 PARTIAL_ENERGY = (
     "The energy gain is that of the decoding steps alone, since idle power or the energy of prefill was not "
     "measured, and those make it smaller. Measure them with measure.idle_seconds and measure.prefill."
@@ -65,6 +64,7 @@ def _scenario(drafter: DrafterCosts, traffic: Traffic) -> Scenario:
         f"{gpus} x {device}" if drafter.is_predicted and gpus != 1 else device,
         gpus,
         setup.get("quantization"),
+        drafter.server.server,
         drafter.is_predicted,
         traffic.load,
         [*traffic.describe_load(), *_conditions(drafter, traffic)],
@@ -78,7 +78,7 @@ def _scenario(drafter: DrafterCosts, traffic: Traffic) -> Scenario:
 def _unsettled(decisions: Sequence[Decision]) -> list[str]:
     widths: dict[str, list[int]] = {}
     for each in decisions:
-        if each.doubt and not each.before.gap:
+        if each.doubt:
             widths.setdefault(each.doubt, []).append(each.n)
     return [f"At {batch_sizes(own)}, {doubt}." for doubt, own in widths.items()]
 
@@ -90,40 +90,43 @@ def _break_even(n: int, own: Candidate, plain: Candidate) -> BreakEven | None:
 
 def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> list[Option]:
     """Returns them from the simplest to the most involved, which is the order in which ties are settled."""
-    decisions = drafter.plan(traffic.contexts, planner)
-    fitting = [each for each in decisions if not each.before.gap]
-    policies = {
-        f"k={k}" if k else OFF: {each.n: each.candidates[index] for each in fitting}
-        for index, k in enumerate(drafter.depths)
-    }
-    objections = {}
+    fitting = [each for each in drafter.plan(traffic.contexts, planner) if not each.before.gap]
+    scenario = _scenario(drafter, traffic)
+
+    def option(policy: str, by_width: dict[int, Candidate], objection: str | None) -> Option:
+        points = filter(None, (_break_even(each.n, by_width[each.n], each.before) for each in fitting))
+        hardest = max(points, key=lambda each: each.share, default=None)
+        objection = objection if fitting else "No batch size fits in memory."
+        return Option(scenario, drafter.kind.drafter, drafter.name, policy, by_width, objection, hardest)
+
+    odd = next(filter(None, (planner.implausible(each.candidates) for each in fitting)), None)
+    off, *options = (
+        option(f"k={k}", {each.n: each.candidates[at] for each in fitting}, odd and f"Implausible: {odd}.")
+        for at, k in enumerate(drafter.depths)
+    )
+    off = replace(option(OFF, off.by_width, None), unsettled=_unsettled(fitting))
     if any(each.verdict == Verdict.SPECULATE for each in fitting):
         schedule = {each.n: each.after or each.before for each in fitting}
-        tiers = {n: drafter.zero_tier(traffic.contexts, n) for n in schedule}
-        has_zero_tier = any(tiers.values()) and all(tiers[n] for n, each in schedule.items() if not each.k)
-        objections[SCHEDULE] = drafter.server.objection(
-            {n: each.k for n, each in schedule.items()}, has_zero_tier
+        depths, tiers = (
+            {n: schedule[n].k for n in schedule},
+            {n: drafter.zero_tier(traffic.contexts, n) for n in schedule},
         )
+        has_zero_tier = any(tiers.values()) and all(tiers[n] or depths[n] for n in depths)
+        planned = option(SCHEDULE, schedule, drafter.server.objection(depths, has_zero_tier))
         # With no load the schedule is the safer one, since it does not speculate past the measured widths.
-        policies = (
-            policies | {SCHEDULE: schedule}
-            if traffic.load
-            else {OFF: policies[OFF], SCHEDULE: schedule} | policies
-        )
-    if odd := next(filter(None, (planner.implausible(each.candidates) for each in fitting)), None):
-        objections |= {f"k={k}": f"The costs are implausible: {odd}." for k in drafter.depths}
-    options, scenario = [], _scenario(drafter, traffic)
-    for policy, by_width in policies.items():
-        found = filter(None, (_break_even(each.n, by_width[each.n], each.before) for each in fitting))
-        options.append(
-            Option(
-                *(scenario, drafter.kind.drafter, drafter.name, policy, by_width),
-                break_even=max(found, key=lambda each: each.needed / each.length, default=None),
-                ruled_out=objections.get(policy) if fitting else "No batch size fits in memory.",
-                unsettled=_unsettled(decisions) if policy == OFF else [],
-            )
-        )
-    return _under_load(options, drafter, traffic, planner) if traffic.load else options
+        options.insert(len(options) if traffic.load else 0, planned)
+    off, *options = (
+        _under_load([off, *options], drafter, traffic, planner) if traffic.load else [off, *options]
+    )
+    points = (
+        [each.break_even for each in options]
+        if off.loaded
+        else [_break_even(each.n, own, each.before) for each in fitting for own in each.candidates]
+    )
+    return [
+        replace(off, break_even=min(filter(None, points), key=lambda each: each.share, default=None)),
+        *options,
+    ]
 
 
 def _under_load(
@@ -134,76 +137,64 @@ def _under_load(
     assert traffic.load
     policies = {each.policy: each.depth for each in options}
     sized = capacity(drafter.surface, traffic.load, traffic.input_tokens, traffic.output_tokens, policies)
-    off, doubts = sized[OFF], _too_long(drafter, traffic)
-    if off.limited_by == "cells" and not any(each.replicas for each in sized.values()):
+    if (off := sized[OFF]).limited_by == "cells" and not any(each.replicas for each in sized.values()):
         # The table does not cover the load, so the options are compared as if there were none.
         return [replace(each, capacity=sized[each.policy], doubts=[str(off.note)]) for each in options]
     # Where some count lacks idle power or prefill, all are compared by the energy of their steps.
     is_whole = all(each.kwh_per_million_tokens for each in sized.values() if each.replicas)
-    priced = []
+    shortest, context, priced = drafter.tables[0].context, round(traffic.lengths[0]), []
     for option in options:
-        found, own = sized[option.policy], [*doubts]
-        option = replace(option, capacity=found, ruled_out=option.ruled_out or found.note)
-        if found.is_too_narrow:
-            own.append("This load often runs smaller batches than were measured. Add 1 to `widths`.")
+        found = sized[option.policy]
         saves_replicas = found.replicas and (not off.replicas or found.replicas.value < off.replicas.value)
-        if "energy" in planner.settings.objective and not (
-            is_whole or saves_replicas or option.policy == OFF
-        ):
-            own.append(PARTIAL_ENERGY)
-        if found.replicas and option.by_width:
-            option = _loaded(
-                option, found, off.mean_width or found.mean_width or 1, drafter, traffic, is_whole
-            )
-        priced.append(replace(option, doubts=own))
+        doubts = {
+            f"Steps were measured at a context of {shortest:,} tokens, and this load averages {context:,}. "
+            f"Add {context_of_load(context, 1)} to `context`.": (
+                not drafter.is_predicted and shortest > FAR * max(context, LEAST_CONTEXT)
+            ),
+            "This load often runs smaller batches than were measured. Add 1 to `widths`.": found.is_too_narrow,
+            PARTIAL_ENERGY: "energy" in planner.settings.objective
+            and option.depth
+            and not (is_whole or saves_replicas),
+        }
+        held = [doubt for doubt, applies in doubts.items() if applies]
+        option = replace(option, capacity=found, ruled_out=option.ruled_out or found.note, doubts=held)
+        width = round(off.mean_width or found.mean_width or 1)
+        is_sized = found.replicas and option.by_width
+        priced.append(_loaded(option, found, width, drafter, traffic, is_whole) if is_sized else option)
     return priced
 
 
-def _too_long(drafter: DrafterCosts, traffic: Traffic) -> list[str]:
-    shortest, own = drafter.tables[0].context, round(traffic.lengths[0])
-    if drafter.is_predicted or shortest <= FAR * max(own, LEAST_CONTEXT):
-        return []
-    return [
-        f"Steps were measured at a context of {shortest:,} tokens, and this load averages {own:,}. "
-        f"Add {context_of_load(own, 1)} to `context`."
-    ]
-
-
 def _loaded(
-    option: Option, found: Capacity, width: float, drafter: DrafterCosts, traffic: Traffic, is_whole: bool
+    option: Option, found: Capacity, n: int, drafter: DrafterCosts, traffic: Traffic, is_whole: bool
 ) -> Option:
-    """Time and energy come from the simulation. The other metrics are those of a step at the usual width."""
-    known = [n for n, each in option.by_width.items() if not each.gap] or [min(option.by_width)]
-    n = min(max(round(width), known[0]), known[-1])
-    k = option.by_width[next(each for each in known if each >= n)].k
-    step, plain = (drafter.candidate(traffic.contexts, n, depth) for depth in (k, 0))
-    whole, energy_gain = (
-        found.kwh_per_million_tokens,
-        found.energy_gain if is_whole else found.decoding_energy_gain,
+    """Time and energy come from the simulation. The other metrics are those of a step at the usual width, n."""
+    known = [each for each, candidate in option.by_width.items() if not candidate.gap] or [
+        min(option.by_width)
+    ]
+    n = max(n, 1) if drafter.is_predicted else min(max(n, known[0]), known[-1])
+    k = depth if isinstance(depth := option.depth, int) else next((depth[at] for at in depth if at >= n), 0)
+    step, plain = (drafter.candidate(traffic.contexts, n, each) for each in (k, 0))
+    others: list[str] = [name for name in ("stall", "memory") if name in step.metrics and name in plain.metrics]
+    own, ratios = (
+        {name: step.metrics[name] / (base.get(name) or 1) for name in others} for base in ({}, plain.metrics)
     )
-    kwh = whole.value if whole and is_whole else found.decoding_kwh
-    own = {
-        "latency": found.ms_per_token and found.ms_per_token.value,
-        "energy": kwh and kwh * J_PER_KWH_PER_MILLION,
-    }
-    gains = {name: gain for name, gain in (("latency", found.speedup), ("energy", energy_gain)) if gain}
-    others = [name for name in ("stall", "memory") if name in step.metrics and name in plain.metrics]
-    # The noise of a gain is that of the steps and of acceptance together, in the parts that they have in a step.
-    scale = {name: (gain.spread or 0) / (step.noise(name) or 1) for name, gain in gains.items()}
-    against_off = replace(
-        step,
-        gap=None,
-        metrics={name: 1 / gain.value for name, gain in gains.items()}
-        | {name: step.metrics[name] / plain.metrics[name] for name in others},
-        step_noise={name: step.step_noise.get(name, 0) * each for name, each in scale.items()},
-        token_noise=step.token_noise * (scale.get("latency") or 1),
+    energy = (
+        (found.kwh_per_million_tokens, found.energy_gain)
+        if is_whole
+        else (found.decoding_kwh, found.decoding_energy_gain)
     )
-    metrics = {name: each for name, each in own.items() if each} | {
-        name: step.metrics[name] for name in others
-    }
+    scales = {}
+    for name, (figure, gain) in {"latency": (found.ms_per_token, found.speedup), "energy": energy}.items():
+        if figure and gain:
+            own[name], ratios[name] = figure.value, 1 / gain.value
+            # A gain's noise is that of the steps and of acceptance, in the parts that they have in one step.
+            scales[name] = (gain.spread or 0) / (step.noise(name) or 1)
+    noise = {name: step.step_noise.get(name, 0) * scale for name, scale in scales.items()}
+    token_noise = step.token_noise * (scales.get("latency") or 1)
+    against_off = replace(step, gap=None, metrics=ratios, step_noise=noise, token_noise=token_noise)
     return replace(
         option,
-        loaded=Candidate(k, None, metrics),
+        loaded=Candidate(k, None, own),
         against_off=against_off,
         break_even=_break_even(n, step, plain),
     )

@@ -49,7 +49,7 @@ def ranks(entries: Sequence[Entry], objective: Mapping[Any, float]) -> list[Rank
         own if "replicas" in own else {name: own[name] * (price if name == "latency" else 1) for name in own}
         for own, price in zip(metrics, prices, strict=True)
     ]
-    weights = {name: weight for name, weight in objective.items() if all(name in each for each in metrics)}
+    weights = {name: weight for name, weight in objective.items() if any(name in each for each in metrics)}
     relative = {
         name: weight / min(each.get(name, math.inf) for each in weighed)
         for name, weight in (weights or {"latency": 1}).items()

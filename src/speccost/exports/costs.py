@@ -115,9 +115,7 @@ def measuring_config(source: Exporting) -> Exported:
         return Exported(None, "Only a prediction has a config that would measure it.")
     widths, contexts = drafter.widths, [each.context for each in drafter.tables]
     if load and load.input_tokens:
-        needed = max(
-            (each.capacity and each.capacity.needed_width) or 1 for each in source.recommendation.options
-        )
+        needed = max(each.capacity.needed_width for each in source.recommendation.options if each.capacity)
         doublings = (1 << power for power in range(widths[-1].bit_length(), needed.bit_length()))
         widths = sorted({1, *widths, *doublings, max(needed, widths[-1])})
         contexts = [context_of_load(load.input_tokens, load.output_tokens)]

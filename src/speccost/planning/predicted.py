@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-
-import polars as pl
+from typing import Any
 
 from speccost.config.acceptance import expected_tokens
 from speccost.core.errors import Refusal
@@ -30,10 +29,9 @@ def tokens_per_step(deployment: Deployment, rates: Rates, k: int) -> float:
 class Power:
     """The watts that a whole replica drew, at the nearest depth, and of those at the nearest width."""
 
-    def __init__(self, table: pl.DataFrame, replica: Replica, scale: float = 1) -> None:
-        cells = table.filter(pl.col("status").is_in(PRICED)).drop_nulls("step_j")
-        mean = cells.group_by("n", "k").agg((pl.col("step_j") / pl.col("wall_ms")).mean() * 1e3 * scale)
-        self.step_w = {(n, k): watts for n, k, watts in mean.sort("n", "k").iter_rows()}
+    def __init__(self, rows: Sequence[dict[str, Any]], replica: Replica, scale: float = 1) -> None:
+        cells = (row for row in rows if row["status"] in PRICED and row["step_j"])
+        self.step_w = {(row["n"], row["k"]): row["step_j"] / row["wall_ms"] * 1e3 * scale for row in cells}
         longest = max(replica.prefill, key=lambda each: each.tokens, default=None)
         self.prefill_w = longest.joules / longest.ms * 1e3 * scale if longest and longest.joules else None
         self.idle_w = replica.idle_w and replica.idle_w * scale

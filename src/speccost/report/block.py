@@ -1,19 +1,19 @@
 """The answer as one block, which ends a run and opens the page."""
 
-import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from speccost.capacity.figures import Capacity
 from speccost.core.words import counted, listed
-from speccost.decision.option import SCHEDULE, Option
+from speccost.decision.option import BreakEven, Option, Scenario
 from speccost.decision.recommend import Recommendation
-from speccost.planning.decisions import Verdict
 from speccost.report.evidence import Evidence
 from speccost.report.grid import UNKNOWN, Grid, figure, gain, some
 from speccost.report.notes import notes_on
 
 HOURS_A_MONTH = 730
+OWN_FORMATS = {None: "vllm.json", "vllm": "vllm.json", "sglang": "sglang.json", "trtllm": "trtllm.yaml"}
 MOST_WIDTHS, MOST_CLOSE, MOST_DOUBTS = 8, 3, 4
 
 
@@ -110,75 +110,47 @@ def _how_sure(choice: Option, plain: Option) -> list[str]:
     return [] if choice.rests_on_the_edge else said
 
 
-def _break_even(found: Recommendation, is_given: bool) -> list[str]:
-    """With no speculation recommended, it is that of the option which comes nearest to paying."""
-    own = [each for each in found.options if each.scenario.name == found.plain.scenario.name]
-    options = [found.choice] if found.choice and found.choice.depth else own
-    if not (points := [each.break_even for each in options if each.break_even]):
-        return []
-    n, k, needed, length = min(points, key=lambda each: each.needed / each.length)
+def _break_even(point: BreakEven, is_given: bool) -> str:
+    n, k, needed, length = point
     if needed > k + 1:
-        return [
-            f"At batch size {n}, a step at k={k} costs {needed:.2f} plain ones, so no acceptance makes it pay."
-        ]
-    source = f"You gave {length:.2f}" if is_given else f"It measured {length:.2f}"
-    return [f"At batch size {n}, k={k} pays at an acceptance length above {needed:.2f}. {source}."]
+        return f"At batch size {n}, a step at k={k} costs {needed:.2f} plain ones, so no acceptance makes it pay."
+    source = "You gave" if is_given else "It measured"
+    return f"At batch size {n}, k={k} pays at an acceptance length above {needed:.2f}. {source} {length:.2f}."
 
 
-def _next(choice: Option, evidence: Evidence) -> str:
-    folder, server = evidence.study.folder / "export", evidence.chosen[0][0].capabilities({})
-    own = (
-        "trtllm.yaml"
-        if server.server == "trtllm"
-        else server.flavor.export_name
-        if server.flavor
-        else "vllm.json"
-    )
-    names = [
-        "serve.sh",
-        *(
-            [own]
-            if own and own != "metrale.toml" and (choice.policy == SCHEDULE or own != "sglang.json")
-            else []
-        ),
-    ]
+def _next(scenario: Scenario, folder: Path) -> str:
+    names = "serve.sh", OWN_FORMATS.get(scenario.server, "README.md")
     file = next((folder / name for name in names if (folder / name).exists()), folder / "README.md")
-    measuring = f". To measure it first: speccost --configfile {shlex.quote(str(folder / 'measure.yaml'))}"
-    return f"Next: {shlex.quote(str(file))}{measuring if choice.scenario.is_predicted else ''}"
+    measuring = f". To measure it first: speccost --configfile {folder / 'measure.yaml'}"
+    return f"Next: {file}{measuring if scenario.is_predicted else ''}"
 
 
 def block_of(found: Recommendation, evidence: Evidence) -> AnswerBlock:
     """`evidence` is that of the recommended subject."""
     choice, scenario = found.choice, found.plain.scenario
-    basis = (
-        "predicted, not measured"
-        if scenario.is_predicted
-        else "simulated from measured steps"
-        if scenario.load
-        else ""
-    )
-    marks = [mark for mark in (found.verdict == Verdict.INCONCLUSIVE and "inconclusive", basis) if mark]
-    title = "Recommendation" + (f" ({'; '.join(marks)})" if marks else "")
-    subject = (
-        [f"That is subject {scenario.name}, the best of {len(found.by_subject)}."]
-        if found.by_subject and choice
-        else []
-    )
-    lines = [" ".join([found.headline, *subject]), *scenario.conditions]
-    closing, notes = found.doubts[:MOST_DOUBTS], list(dict.fromkeys([*found.remarks, *notes_on(evidence)]))
-    if not choice:
-        reasons = {
-            each.ruled_out: f"With {each}: {each.ruled_out}"
-            for each in reversed(evidence.recommendation.options)
-        }
-        closing = closing or list(reasons.values())[::-1][:MOST_DOUBTS]
-        return AnswerBlock(title, lines, Grid([], []), closing, notes)
-    closing += _how_sure(choice, found.plain)
-    if found.close:
-        closing.append(
-            f"Close call: it is not clearly better than {listed(found.close, 'or', MOST_CLOSE + 1)}."
+    marks = {
+        "inconclusive": found.doubts,
+        "predicted, not measured": scenario.is_predicted,
+        "simulated from measured steps": found.plain.capacity and not scenario.is_predicted,
+    }
+    basis = "; ".join(mark for mark, applies in marks.items() if applies)
+    subject = f" That is subject {found.name}." if found.by_subject and choice else ""
+    closing, grid = found.doubts[:MOST_DOUBTS], Grid([], [])
+    if choice:
+        close = listed(found.close, "or", MOST_CLOSE + 1) if found.close else None
+        closing += _how_sure(choice, found.plain)
+        closing += [f"Close call: it is not clearly better than {close}."] if close else []
+        closing += (
+            [_break_even(choice.break_even, bool(evidence.study.kinds[0].given_acceptance))]
+            if choice.break_even
+            else []
         )
-    closing += _break_even(found, bool(evidence.chosen[0][0].given_acceptance))
-    return AnswerBlock(
-        title, lines, _figures(choice, found.plain), [*closing, _next(choice, evidence)], notes
-    )
+        closing, grid = (
+            [*closing, _next(scenario, evidence.study.folder / "export")],
+            _figures(choice, found.plain),
+        )
+    elif not closing:
+        reasons = {each.ruled_out: each for each in reversed(evidence.recommendation.options)}
+        closing = [f"With {each}: {why}" for why, each in reversed(reasons.items())][:MOST_DOUBTS]
+    lines, notes = [found.headline + subject, *scenario.conditions], [*found.remarks, *notes_on(evidence)]
+    return AnswerBlock("Recommendation" + (f" ({basis})" if basis else ""), lines, grid, closing, notes)

@@ -49,7 +49,5 @@ def evidence_of(
 ) -> list[Evidence]:
     """Returns that of each subject, with the best first."""
     by_name = {study.name: study for study in studies}
-    parts = [
-        (each, by_name[each.plain.scenario.name]) for each in recommendation.by_subject or [recommendation]
-    ]
+    parts = [(each, by_name[each.name]) for each in recommendation.by_subject or [recommendation]]
     return [Evidence(each, study, trials_of(study)) for each, study in parts]

@@ -58,18 +58,17 @@ def _on_measurements(table: CostTable, records: Path) -> Iterator[str]:
 
 def notes_on(evidence: Evidence) -> list[str]:
     """Returns those on the recommended drafter. A note that holds at only some of its contexts names them."""
-    found, choice, noted = evidence.recommendation, evidence.recommendation.choice, dict[str, list[int]]()
+    choice, noted = evidence.recommendation.choice, dict[str, list[int]]()
     for kind, table in evidence.chosen:
         notes = [*table.provenance.conditions.remarks, *table.provenance.caveats]
         if not evidence.scenario.is_predicted:
             notes += _on_measurements(table, kind.folder / "records.parquet")
         if not (evidence.scenario.is_predicted and evidence.scenario.load):
-            unfitting = (
-                table.frame.filter(status="infeasible").group_by("reason", maintain_order=True).agg("n")
-            )
-            notes += [
-                f"Infeasible at {batch_sizes(widths)}: {why}." for why, widths in unfitting.head(3).rows()
-            ]
+            unfitting = table.frame.filter(status="infeasible").group_by("reason", maintain_order=True)
+            for why, widths, least in unfitting.agg("n", c("k").min()).head(3).rows():
+                notes.append(
+                    f"Infeasible at {batch_sizes(widths)}{f' from k={least}' if least else ''}: {why}."
+                )
         for note in notes:
             noted.setdefault(note, []).append(table.context)
     notes = [
@@ -82,4 +81,4 @@ def notes_on(evidence: Evidence) -> list[str]:
     deepest = max(table.frame["k"])
     if choice and choice.depth and deepest in choice.depths.values() and kind.subject.kind != "records":
         notes.append(f"k={deepest} is the deepest draft in the table, and a deeper one may be better still.")
-    return [*found.remarks, *notes]
+    return list(dict.fromkeys(notes))

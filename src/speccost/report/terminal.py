@@ -27,8 +27,8 @@ def _laid_out(grid: Grid) -> str:
     rows = [grid.heads, *grid.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     is_text = [
-        any(cell[:1].isalpha() and cell != "inf" for cell in column)
-        for column in zip(*grid.rows, strict=True)
+        sum(cell[:1].isalpha() or not cell for cell in each) * 2 > len(each)
+        for each in zip(*grid.rows, strict=True)
     ]
     return "\n".join(
         "  ".join(

@@ -86,8 +86,8 @@ class Pipeline:
     def survey(self, request: Request, asked: Targets, cores: int = 0) -> None:
         """Compares what is on disk with what is wanted, and puts the work in the request.
 
-        Predictions that need nothing measured are made here, on `cores` if that is above 0, since a job each is far slower. One
-        that fails is left to its own job, which says why.
+        With `cores`, predictions that need nothing measured are made here, since a job for each is far slower.
+        One that fails is left to its own job, which says why.
         """
         self.request, request.config = request, self.config.model_dump(mode="json", exclude_defaults=True)
         for study in self.studies.values():

@@ -61,7 +61,9 @@ def drafters_of(study: Study) -> tuple[list[DrafterCosts], Traffic]:
         surface: CostSurface
         if isinstance(kind, PredictionKind):
             surface = predicted = PredictedModel.of(**kind.arguments)
-            predicted.power = Power(own[-1].frame, replicas[-1]) if kind.subject.power_from else None
+            predicted.power = (
+                Power(own[-1].frame.to_dicts(), replicas[-1]) if kind.subject.power_from else None
+            )
         else:
             rows = frame.filter(pl.col("draft").eq_missing(draft))
             surface = MeasuredModel(study.name, rows, [each for each in replicas if each.draft == draft])

@@ -21,7 +21,7 @@ def _power(name: str, model: PredictedModel) -> Power:
     device, replica = str(provenance.setup.get("device")), provenance.replicas[0]
     if card in CARDS and not device.endswith(CARDS[card].reported_as):
         raise Refusal(f"power_from needs a subject that was measured on {card}, and {name} ran on {device}")
-    if not (power := Power(frame, replica, model.gpus / (replica.gpus or 1))).step_w:
+    if not (power := Power(frame.to_dicts(), replica, model.gpus / (replica.gpus or 1))).step_w:
         raise Refusal(f"power_from needs a subject with joules, and {name} has none")
     return power
 
