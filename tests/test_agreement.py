@@ -172,7 +172,9 @@ def check_subject(found, subject, record, widths):
     return depth
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(each, marks=[pytest.mark.slow] * (each >= 40)) for each in range(160)]
+)
 def test_the_block_the_page_the_tables_and_the_exports_agree(decide, here, monkeypatch, seed):
     rng, outlined = Random(seed), {}
     config = config_of(rng)

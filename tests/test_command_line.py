@@ -118,6 +118,7 @@ def test_a_closed_pipe_loses_nothing(project, closed_pipe):
     assert "[3/3]" in (project / "logs/s/measure1.log").read_text()
 
 
+@pytest.mark.slow
 def test_importing_records_waits_for_nobody(project, closed_pipe):
     shutil.copytree(ROOT / "tests/data/gb10", project / "runs")
     export = {"vllm": yaml.safe_load("revision: 2024-01-31")}

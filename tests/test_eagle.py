@@ -223,4 +223,7 @@ def test_the_export_names_the_head_as_vllm_does(fitted):
         "draft": fitted[1].name,
     }
     (kind,) = parse_config({"subjects": [subject | {"acceptance": 0.5}]}).kinds()
-    assert kind.vllm_drafter(kind.check(3, True)) == {"method": "eagle3", "model": fitted[1].name}
+    assert kind.capabilities(kind.check(3, True)).vllm_drafter == {
+        "method": "eagle3",
+        "model": fitted[1].name,
+    }

@@ -14,10 +14,12 @@ TABLE, CELL = "results/s/cost_table.csv", "results/s/cells/n1_k0_r1.parquet"
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_kill_at_a_random_moment(project, seed):
     kill_and_recover(project, seed)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_second_run_in_the_same_folder(project):
     project.run(CELL)
     project.take_measured()

@@ -74,7 +74,7 @@ def test_stalls_are_left_out_only_where_every_step_does_the_same_work():
 def test_a_true_gain_is_found_with_three_repeats_and_never_called_off(subject, scatter, share):
     assert true_speedup(1, 1) == pytest.approx(1.22, abs=0.005)
     tables = (sweep(Machine(**{scatter: 0.1}), seed, subject, repeats=3) for seed in range(10))
-    verdicts = pl.concat(map(plan_of, tables))["verdict"]
+    verdicts = pl.Series([str(each.verdict) for table in tables for each in plan_of(table)])
     assert (verdicts == "speculate").mean() >= share and "off" not in verdicts
 
 
@@ -110,7 +110,7 @@ def traced(*rates):
 def test_few_prompts_are_inconclusive_and_not_off(rates, verdict, note):
     cells = cells_of({(1, 0): cost(10, margin=0.01), (1, 1): cost(12, margin=0.01)})
     table = table_of_cells(cells, traced(*rates), "trace")
-    row = plan_of(table).row(0, named=True)
-    assert (row["verdict"], row["k"]) == (verdict, int(verdict == "speculate"))
-    assert note in row["note"] if note else row["note"] is None
+    (decision,) = plan_of(table)
+    assert (decision.verdict, decision.after.k) == (verdict, int(verdict == "speculate"))
+    assert note in decision.doubt if note else decision.doubt is None
     assert (table["speedup_low"][1] is None) == (len(rates) == 1)

@@ -18,6 +18,7 @@ PREDICTED = {"name": "p", "target": "qwen3-32b", "hardware": "h100", "draft": "e
 PREDICTED |= {"acceptance": {"mean_length": 2.7, "depth": 3}, "widths": [1, 16, 4096], "max_depth": 3}
 
 
+@pytest.mark.slow
 def test_imported_records_price_a_load_and_say_what_is_left_out(project):
     shutil.copytree(ROOT / "tests/data/gb10", project / "runs")
     project.config = {"subjects": [{"name": "s", "files": "runs/*.json"}]}

@@ -46,6 +46,7 @@ def echoing(project, fault):
     (project / "echo").write_text(fault)
 
 
+@pytest.mark.slow
 def test_a_rejected_prompt_is_named_by_its_row_alone(project):
     echoing(project, "reject")
     output = project.run()

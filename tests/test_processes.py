@@ -82,6 +82,7 @@ def test_each_round_is_a_fresh_process_in_which_a_depth_takes_turns_with_k0(proj
     assert project.table("visits")["process"].n_unique() == 3
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_cells_own_and_counts_what_a_step_frees(project):
     (project / "steps.py").write_text(MEMORY)
     project.run(TABLE)
@@ -121,6 +122,7 @@ def with_children(project):
     return project
 
 
+@pytest.mark.slow
 def test_a_factory_may_start_processes_and_change_its_folder(with_children):
     with_children.run(TABLE)
     assert len(with_children.table()) == 2 and not with_children.processes()
@@ -128,6 +130,7 @@ def test_a_factory_may_start_processes_and_change_its_folder(with_children):
 
 
 @pytest.mark.parametrize("victim", ["ctrl-c", "snakemake", "job", "worker"])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_run_or_listens_for_others(with_children, victim):
     project, cell = with_children, "results/s/cells/n1_k1_r1.parquet"
     (project / "inner/hang").touch()

@@ -162,8 +162,12 @@ def test_a_schedule_is_called_one_and_the_gain_is_that_of_what_runs(decide):
 
 def test_a_load_that_spans_the_crossover_gets_a_schedule(decide):
     load = LOAD | {"requests_per_second": 4, "ms_per_token": None}
-    found = decide(SERVER, truth=Truth(lambda n, k, _: 20 + k * (1 if n <= 4 else 10)), widths=[1, 4, 5, 64], load=load)
-    assert found["schedule"] == [[1, 4, 3], [5, 64, 1], [65, 65, 0]] and "per_batch_size" in found.export("serve.sh")
+    found = decide(
+        SERVER, truth=Truth(lambda n, k, _: 20 + k * (1 if n <= 4 else 10)), widths=[1, 4, 5, 64], load=load
+    )
+    assert found["schedule"] == [[1, 4, 3], [5, 64, 1], [65, 65, 0]] and "per_batch_size" in found.export(
+        "serve.sh"
+    )
 
 
 def test_a_tier_of_0_has_its_own_cost(decide):

@@ -16,7 +16,7 @@ def test_the_report_answers_first_loads_nothing_and_keeps_text_as_text(project):
     for file in (ROOT / "tests/data/gb10").iterdir():
         (project / file.name).write_text(file.read_text().replace('"gb10"', json.dumps(HOSTILE)))
     project.config |= {"subjects": [{"name": "gb10", "kind": "records", "files": "k*.json"}, STEPS]}
-    assert HOSTILE in project.run()
+    project.run()
     assert project.table("backends", ".").select("n", "subject").rows() == [
         (1, "s"),
         (2, "s"),

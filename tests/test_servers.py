@@ -154,6 +154,7 @@ def test_runs_against_a_running_server_add_up_to_one_table(project):
         assert "Recommendation" in project.run("-R", "measure")
 
 
+@pytest.mark.slow
 def test_joules_are_summed_over_the_servers_gpus(project, driver):
     launch(project, "vllm", gpus=2)
     project.fake_gpus(driver, {"watts": 200}, {"watts": 300})
@@ -163,6 +164,7 @@ def test_joules_are_summed_over_the_servers_gpus(project, driver):
     assert row["step_j"] == pytest.approx(0.5 * row["wall_ms"])
 
 
+@pytest.mark.slow
 def test_a_server_at_a_url_gets_no_joules_from_this_machines_card(project, driver):
     port = free_port()
     launch(project, "vllm", launch=None, url=f"http://127.0.0.1:{port}", depth=0)
@@ -173,6 +175,7 @@ def test_a_server_at_a_url_gets_no_joules_from_this_machines_card(project, drive
     assert project.table()["step_j"].item() is None
 
 
+@pytest.mark.slow
 def test_the_api_key_reaches_no_file(project):
     launch(project, "vllm", api_key_env="MY_KEY")
     project.config |= {"widths": [1], "max_depth": 0}

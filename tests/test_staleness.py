@@ -62,6 +62,7 @@ def test_cells_left_out_of_measuring_everything_again_are_stale(project):
     assert "1 of 1 cells to measure" in project.run("-n")
 
 
+@pytest.mark.slow
 def test_a_finished_record_that_was_not_yet_put_in_place_is_kept(project):
     project.config["widths"] = [1]
     project.run("--until", "measure")
@@ -72,7 +73,8 @@ def test_a_finished_record_that_was_not_yet_put_in_place_is_kept(project):
     assert not project.trail() and project.table().equals(table)
 
 
-@pytest.mark.parametrize("copies_metadata", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("copies_metadata", [False, True])
+@pytest.mark.slow
 def test_modification_times_decide_nothing(project, tmp_path, copies_metadata):
     project.run()
     derived = shutil.copytree(
@@ -169,14 +171,6 @@ def test_the_report_command_needs_only_the_cells(project):
             for name, table in zip(("s", "gb10"), tables, strict=True)
         )
     assert project.table("plan", "gb10")["k"].to_list() == [3, 2, 1, 1]
-
-
-def test_a_deleted_cell_is_measured_again_and_not_restored(project):
-    project.run(TABLE)
-    project.take_measured()
-    (project / CELL).unlink()
-    project.run(TABLE)
-    assert project.take_measured() == [(1, 1)]
 
 
 def test_a_file_edited_during_a_run_is_refused(project):

@@ -40,7 +40,11 @@ def test_two_drafters_at_three_contexts_give_one_answer_on_the_engine(project, p
     subject |= {"draft": ["ngram", pair[1]], "context": [30, 120, 400]}
     output = project.run()
     assert "(ngram, context 30) n=" not in output and "(ngram, context 120) n=" in output
-    assert "Context: 30 tokens" in output and "Sampling: temperature 0.7" in output and "17 in log.jsonl" in output
+    assert (
+        "Context: 30 tokens" in output
+        and "Sampling: temperature 0.7" in output
+        and "17 in log.jsonl" in output
+    )
     assert "1 too long for the model's 1024 tokens (line 9)" in output
     assert "At context 400: Acceptance is from 12 prompts padded to this length" in output
     table = project.table()

@@ -124,6 +124,7 @@ def test_a_changed_setting_measures_again_and_changing_it_back_does_not(project)
     assert project.take_measured() == GRID[:2]
 
 
+@pytest.mark.slow
 def test_a_cell_that_does_not_fit_is_a_result(project):
     (project / "huge_n2_k1").touch()
     project.config["repeats"] = 2
@@ -134,6 +135,7 @@ def test_a_cell_that_does_not_fit_is_a_result(project):
     assert project.table()["wall_ms"][0] == pytest.approx(project.table("records")["wall_ms"][:2].mean())
 
 
+@pytest.mark.slow
 def test_cpu_measurements_run_alone_even_from_two_folders(project, tmp_path):
     other = Project(tmp_path / "other")
     for each in (project, other):
@@ -180,6 +182,7 @@ def test_a_mistake_gets_a_message_and_no_traceback(project, config, message):
     assert message in project.fail()
 
 
+@pytest.mark.slow
 def test_a_config_as_windows_saves_it_with_widths_from_the_command_line(project):
     project.config = None
     text = "\ufeffSubjects:\n\n  - {Name: größe, Kind: Python, factory: 'steps.py:make', Device: CPU}\nenergy: off\n"

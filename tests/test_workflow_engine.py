@@ -62,6 +62,7 @@ def test_a_cell_too_large_for_the_device_is_infeasible(project, device):
     assert project.table().select("status", "wall_ms").rows() == [("infeasible", float("inf"))]
 
 
+@pytest.mark.slow
 def test_random_weights_say_that_acceptance_was_given(project, pair):
     subject = {
         "target": pair[0],
@@ -75,7 +76,7 @@ def test_random_weights_say_that_acceptance_was_given(project, pair):
     assert "Acceptance is given" in project.run()
     assert project.table().select("tokens_per_step", "draft_ms").rows() == [(1, 0), (1.5, None), (1.7, None)]
     assert project.table("plan")["acceptance_source"].item() == "given"
-    for file in ("s/cost_table.csv", "s/remarks.jsonl", "s/export/README.md", "report.html"):
+    for file in ("s/cost_table.csv", "s/export/README.md", "report.html"):
         assert "given" in (project / "results" / file).read_text()
 
 

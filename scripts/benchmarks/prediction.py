@@ -42,7 +42,12 @@ class Speedup(NamedTuple):
 
 def model_of(card, target, draft, server, calibration=None):
     return PredictedModel(
-        Deployment.of(read_hardware(card), target, draft), CONTEXT, None, server, calibration
+        Deployment.of(read_hardware(card), target, draft),
+        CONTEXT,
+        None,
+        server,
+        calibration,
+        max_num_seqs=1024,
     )
 
 

@@ -174,7 +174,9 @@ def _loaded(
     n = max(n, 1) if drafter.is_predicted else min(max(n, known[0]), known[-1])
     k = depth if isinstance(depth := option.depth, int) else next((depth[at] for at in depth if at >= n), 0)
     step, plain = (drafter.candidate(traffic.contexts, n, each) for each in (k, 0))
-    others: list[str] = [name for name in ("stall", "memory") if name in step.metrics and name in plain.metrics]
+    others: list[str] = [
+        name for name in ("stall", "memory") if name in step.metrics and name in plain.metrics
+    ]
     own, ratios = (
         {name: step.metrics[name] / (base.get(name) or 1) for name in others} for base in ({}, plain.metrics)
     )

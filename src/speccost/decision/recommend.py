@@ -78,10 +78,10 @@ def _ranked(pairs: Sequence[tuple[Option, Option]], settings: Plan) -> list[tupl
     return sorted(zip(found, (option for option, _ in pairs), strict=True), key=lambda pair: pair[0][:2])
 
 
-def _shortfall(option: Option, off: Option, planner: Planner) -> str | None:
-    """Returns why an option is not clearly better than no speculation, or None if it is."""
+def _shortfall(option: Option, off: Option, fewest: float, planner: Planner) -> str | None:
+    """Returns why an option is not clearly better than no speculation, which needs `fewest` replicas."""
     if option.loaded and option.against_off and option.capacity:
-        if option.replicas > off.replicas:
+        if option.replicas > fewest:
             return "It needs more replicas than no speculation."
         # A count that rests on the measured widths may be far too high, so a saving against it proves nothing.
         is_bounded = off.capacity and off.capacity.limited_by != "widths"
@@ -105,9 +105,9 @@ def _shortfall(option: Option, off: Option, planner: Planner) -> str | None:
 
 def _for_subject(options: list[Option], planner: Planner) -> Recommendation:
     offs = {each.draft: each for each in options if each.policy == OFF}
-    first = next((each for each in offs.values() if not each.ruled_out), options[0])
+    first = min(offs.values(), key=lambda each: (bool(each.ruled_out), each.replicas))
     judged = [
-        replace(each, ruled_out=each.ruled_out or _shortfall(each, offs[each.draft], planner))
+        replace(each, ruled_out=each.ruled_out or _shortfall(each, offs[each.draft], first.replicas, planner))
         for each in options
         if each.policy != OFF
     ]
