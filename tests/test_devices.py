@@ -18,7 +18,7 @@ from speccost.devices.device import Device
 from speccost.devices.idle import idle_watts
 from speccost.devices.meter import add_readings, joules_over, open_meter, watch
 from speccost.subjects.local import add_joules
-from speccost.subjects.turns import Steps, Visitor
+from speccost.subjects.turns import PreparedStep, Visitor
 from speccost.timing.window import StoppingRule
 
 
@@ -116,7 +116,7 @@ def test_drafting_is_metered_alone_in_a_cells_first_visit(tick_s):
         return 1
 
     def make(depth):
-        return Steps(step, draft_alone=(lambda: drafts.append(time.sleep(0.001))) if depth else None)
+        return PreparedStep(step, draft_alone=(lambda: drafts.append(time.sleep(0.001))) if depth else None)
 
     sensor = SimpleNamespace(tick_s=tick_s, least_s=0, joules=time.perf_counter, watts=lambda: None)
     rule = StoppingRule(min_steps=1, max_seconds=0.02, min_seconds=0.02)

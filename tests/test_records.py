@@ -13,7 +13,7 @@ from support.project import ROOT
 from speccost.core.errors import Refusal
 from speccost.core.files import copy_file
 from speccost.core.record import METHOD_VERSION, Cell, Key, Result
-from speccost.measuring.block import Block
+from speccost.measuring.block import BlockRunner
 from speccost.measuring.history import History
 from speccost.measuring.ledger import Ledger
 from speccost.measuring.study import Study
@@ -71,7 +71,7 @@ def build(tmp_path, monkeypatch):
             (tmp_path / f"runs/{index}.json").write_bytes(encode(json.dumps(run, indent=1)))
         request = Request()
         sweep = Sweep(*parse_config({"subjects": [SUBJECT]} | config).kinds())
-        Block([ledger := Ledger(History(sweep), sweep.keys, (), {}, None)], None, "").measure()
+        BlockRunner([ledger := Ledger(History(sweep), sweep.keys, (), {}, None)], None, "").measure()
         for key, record in ledger.outcomes.items():
             copy_file(record, sweep.cell_path(key))
         validate, _, cost_table, _ = tasks_of(Study([sweep.kind], [sweep]))

@@ -118,7 +118,7 @@ def test_nothing_is_imported_once_a_cell_has_taken_its_first_step():
 import sys
 from speccost.config.settings import Measure
 from speccost.devices.cpu import Cpu
-from speccost.subjects.turns import Steps, Visitor
+from speccost.subjects.turns import PreparedStep, Visitor
 from speccost.timing.window import StoppingRule
 
 at_first_step = set()
@@ -128,7 +128,7 @@ def step(stages):
     return 1
 
 rule = StoppingRule(precision=1, min_steps=1, max_seconds=60)
-visit, _ = Visitor(lambda depth: Steps(step), 1, Cpu({}), Measure(warmup_seconds=0), rule).visit(1)
+visit, _ = Visitor(lambda depth: PreparedStep(step), 1, Cpu({}), Measure(warmup_seconds=0), rule).visit(1)
 print(visit.ratio_margin is not None, sorted(set(sys.modules) - at_first_step))
 """
     assert printed_by_a_fresh_process(script) == "True []\n"

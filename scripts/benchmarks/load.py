@@ -19,7 +19,7 @@ from speccost import MeasuredModel, simulate
 from speccost.core.store import read_table
 from speccost.steps.confirm import beside_the_model
 from speccost.subjects.config import parse_config
-from speccost.subjects.trials import Confirming, Offer
+from speccost.subjects.trials import Confirming, ReplicaLoad
 
 SHARES = (0.3, 0.6, 0.85)
 
@@ -65,7 +65,7 @@ def main(flavor, seconds=40):
         for run, k in runs.items():
             full = simulate(model, input_tokens=inputs, output_tokens=outputs, concurrency=widths[-1], k=k)
             rates = [share * full.requests_per_second for share in SHARES]
-            offers[run] = [Offer(float(seconds), rate, None, inputs, outputs) for rate in rates]
+            offers[run] = [ReplicaLoad(float(seconds), rate, None, inputs, outputs) for rate in rates]
         (kind,) = parse_config(config).kinds()
         asked = Confirming({1: depths[1]}, {kind.context: 1}, offers, Path("results/s/export"))
         served = kind.confirm(asked, 0, Path("logs")).served

@@ -14,7 +14,7 @@ from speccost.devices.device import Device
 from speccost.measuring.order import reference_of, starts
 from speccost.measuring.sweep import Sweep
 from speccost.subjects.config import parse_config
-from speccost.subjects.turns import Steps, Visitor
+from speccost.subjects.turns import PreparedStep, Visitor
 from speccost.tables.acceptance import from_rates
 from support.grids import table_of_cells
 
@@ -69,7 +69,7 @@ class Machine:
             )
             return n
 
-        return Steps(step, is_uniform=self.is_engine)
+        return PreparedStep(step, is_uniform=self.is_engine)
 
 
 def sweep(machine, seed, subject=PYTHON, **config):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from speccost.config.acceptance import expected_tokens
 from speccost.core.provenance import Conditions
-from speccost.core.record import Cell, Prefill, Result, Telemetry, Visit, write_cell
+from speccost.core.record import Cell, PrefillTiming, Result, Telemetry, Visit, write_cell
 from speccost.core.store import Stamp, write_table
 from speccost.measuring.study import studies_of
 from speccost.steps.build import build
@@ -55,7 +55,7 @@ class Truth:
             ms, plain, result = ms * self.drift, plain * self.drift, self.result(ms * self.drift)
             tier = sweep.kind.has_zero_tier and self.zero_tier and self.result(plain * self.zero_tier)
             prefill = [
-                Prefill(
+                PrefillTiming(
                     length=each,
                     tokens=each,
                     ms=self.drift * each / 25,

@@ -76,12 +76,12 @@ Share = Annotated[Real, BeforeValidator(numbers.share)]
 Verbatim = Annotated[str, BeforeValidator(as_text)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(as_text)]
 FreeKeys = Annotated[dict[str, Any], BeforeValidator(as_json)]
-Drafter = Annotated[
+DrafterName = Annotated[
     Text, AfterValidator(lambda name: name.lower() if name.lower() in ("ngram", "mtp") else name)
 ]
-Drafters = Annotated[str | list[str], _one_or_more(Drafter, _drafters)]
+Drafters = Annotated[str | list[str], _one_or_more(DrafterName, _drafters)]
 ServerDrafters = Annotated[
-    str | dict[str, Any] | list[str | dict[str, Any]], _one_or_more(Drafter | FreeKeys, _drafters)
+    str | dict[str, Any] | list[str | dict[str, Any]], _one_or_more(DrafterName | FreeKeys, _drafters)
 ]
 Rate = Annotated[Share, Field(ge=0, le=1)]
 Depth = Annotated[Whole, Field(ge=0, le=MOST_DEPTH)]

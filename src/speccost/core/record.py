@@ -121,7 +121,7 @@ class Result(Part):
     telemetry: Telemetry = Telemetry()
 
 
-class Prefill(Part):
+class PrefillTiming(Part):
     """The cost of prefilling one prompt, with no other prompt beside it."""
 
     length: int  # the tokens that were asked for; `tokens` is what the prompt came to
@@ -138,7 +138,7 @@ class Visit(Part):
     reference: Result | None = None
     took_turns: bool = False  # with the reference, so that drift is the same in both
     ratio_margin: float | None = None  # of the step over the reference's, as a share, from inside the window
-    prefill: list[Prefill] | None = None  # where it was measured beside this cell
+    prefill: list[PrefillTiming] | None = None  # where it was measured beside this cell
     process: str = ""
     run: dict[str, Any] = {}  # host, card and time, which may differ between visits
 

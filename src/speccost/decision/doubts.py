@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from speccost.core.words import batch_sizes, listed
-from speccost.decision.option import PLAIN, SCHEDULE, Option
-from speccost.decision.ranking import is_priced
+from speccost.decision.option import PLAIN, SCHEDULE, Option, is_priced
 from speccost.planning.decisions import Candidate
 from speccost.planning.planner import Planner
 
 MOST_WIDER = 16  # times the widest measured, up to which widths are asked for
+UNMEASURED_TIER = (
+    "At k=0 a schedule keeps the drafter loaded, which can be slower than shown. That was not measured."
+)
 
 
 def on_the_edge(choice: Option, options: Sequence[Option]) -> list[str]:

@@ -65,7 +65,8 @@ class DrafterCosts:
         loaded, plain = (self.candidate(contexts, n, 0, is_drafting) for is_drafting in (True, False))
         return None if loaded == plain else loaded
 
-    def plan(self, contexts: Contexts, planner: Planner) -> list[Decision]:
+    def plan(self, contexts: Contexts) -> list[Decision]:
+        planner = Planner(self.kind.settings.plan)
         decisions = [
             planner.decide(n, [self.candidate(contexts, n, k) for k in self.depths]) for n in self.widths
         ]

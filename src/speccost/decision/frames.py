@@ -12,57 +12,50 @@ from speccost.decision.drafter import Contexts, DrafterCosts
 from speccost.decision.option import OFF, SCHEDULE, Option
 from speccost.decision.recommend import Recommendation
 from speccost.planning.decisions import METRICS
-from speccost.planning.planner import Decision
 from speccost.subjects.capabilities import tiers_of
 
 Row = dict[str, Any]
+WHOLES = (
+    "n",
+    "k",
+    "scheduled_k",
+    "context",
+    "gpus",
+    "tensor_parallel",
+    "concurrency",
+    "replicas_at_least_gain",
+)
+TEXTS = ("subject", "verdict", "policy", "draft", "hardware", "quantization", "basis", "acceptance_source")
+TYPES = (
+    dict.fromkeys([*WHOLES, *with_ends("replicas")], pl.Int64)
+    | dict.fromkeys([*TEXTS, "limited_by", "note", "objection", "ruled_out"], pl.String)
+    | {"is_recommended": pl.Boolean}
+)
 
 
-def _schema(names: Sequence[str], wholes: Sequence[str], texts: Sequence[str]) -> pl.Schema:
-    kinds = dict.fromkeys(wholes, pl.Int64) | dict.fromkeys(texts, pl.String) | {"is_recommended": pl.Boolean}
-    return pl.Schema({name: kinds.get(name, pl.Float64) for name in names})
+def _schema(*groups: Sequence[str]) -> pl.Schema:
+    return pl.Schema({name: TYPES.get(name, pl.Float64) for group in groups for name in group})
 
 
 PLAN = _schema(
-    [
-        *("n", "k", *with_ends("speedup", "energy_gain")),
-        *(f"{column}_{when}" for column in METRICS.values() for when in ("before", "after")),
-        *("note", "acceptance_source", "verdict", "scheduled_k", "scheduled_speedup"),
-        *("context", "draft", "share", "is_recommended"),
-    ],
-    wholes=("n", "k", "scheduled_k", "context"),
-    texts=("note", "acceptance_source", "verdict", "draft"),
+    ["n", "k", *with_ends("speedup", "energy_gain")],
+    [f"{column}_{when}" for column in METRICS.values() for when in ("before", "after")],
+    ["note", "acceptance_source", "verdict", "scheduled_k", "scheduled_speedup"],
+    ["context", "draft", "share", "is_recommended"],
 )
 CAPACITY = _schema(
-    [
-        *(
-            "policy",
-            *with_ends("replicas"),
-            "gpus",
-            "mean_width",
-            *with_ends("ms_per_token"),
-            "p95_ms_per_token",
-        ),
-        *("first_token_ms", "p95_first_token_ms", "max_requests_per_second"),
-        *with_ends("price_per_million_tokens", "kwh_per_million_tokens", "speedup", "energy_gain"),
-        *("replicas_at_least_gain", "limited_by", "basis", "note", "draft", "objection", "is_recommended"),
-    ],
-    wholes=(*with_ends("replicas"), "gpus", "replicas_at_least_gain"),
-    texts=("policy", "limited_by", "basis", "note", "draft", "objection"),
+    ["policy", *with_ends("replicas"), "gpus", "mean_width", *with_ends("ms_per_token"), "p95_ms_per_token"],
+    ["first_token_ms", "p95_first_token_ms", "max_requests_per_second"],
+    with_ends("price_per_million_tokens", "kwh_per_million_tokens", "speedup", "energy_gain"),
+    ["replicas_at_least_gain", "limited_by", "basis", "note", "draft", "objection", "is_recommended"],
 )
 LATENCY = _schema(
-    ["policy", "concurrency", "requests_per_second", *with_ends("ms_per_token", "p95_ms_per_token"), "draft"],
-    wholes=["concurrency"],
-    texts=("policy", "draft"),
+    ["policy", "concurrency", "requests_per_second", *with_ends("ms_per_token", "p95_ms_per_token"), "draft"]
 )
 OPTIONS = _schema(
-    [
-        *("subject", "verdict", "policy", "draft", "hardware", "tensor_parallel", "quantization", "gpus"),
-        *("price_per_million_tokens", "break_even_mean_length", "replicas", "ms_per_token", "speedup"),
-        *("basis", "ruled_out"),
-    ],
-    wholes=("tensor_parallel", "gpus", "replicas"),
-    texts=("subject", "verdict", "policy", "draft", "hardware", "quantization", "basis", "ruled_out"),
+    ["subject", "verdict", "policy", "draft", "hardware", "tensor_parallel", "quantization", "gpus"],
+    ["price_per_million_tokens", "break_even_mean_length", "replicas", "ms_per_token", "speedup"],
+    ["basis", "ruled_out"],
 )
 
 
@@ -70,34 +63,24 @@ def _flat(figures: Row) -> Row:
     return figures | columns(**{name: each for name, each in figures.items() if isinstance(each, Estimate)})
 
 
-def plan_rows(
-    drafter: DrafterCosts, contexts: Contexts, decisions: Sequence[Decision], recommendation: Recommendation
-) -> Iterator[Row]:
+def plan_rows(drafter: DrafterCosts, contexts: Contexts, found: Recommendation) -> Iterator[Row]:
     """Yields each width's own best depth, beside what the drafter's best option runs there."""
-    own = (
-        each for each in recommendation.options if each.draft == drafter.kind.drafter and not each.ruled_out
-    )
-    deployed = next(own, None)
-    for decision in decisions:
+    draft = drafter.kind.drafter
+    best = next((each for each in found.options if each.draft == draft and not each.ruled_out), found.plain)
+    for decision in drafter.plan(contexts):
         n, before, after = decision.n, decision.before, decision.after
-        row: Row = {"n": n, "k": after and after.k, "note": decision.doubt, "verdict": str(decision.verdict)}
+        row: Row = {"n": n, "draft": draft, "verdict": decision.verdict, "note": decision.doubt}
+        row |= {f"{column}_before": before.metrics.get(name) for name, column in METRICS.items()}
         if after:
-            row |= columns(speedup=after.gain(before), energy_gain=after.gain(before, "energy"))
-        for metric, column in METRICS.items():
-            row[f"{column}_before"], row[f"{column}_after"] = (
-                before.metrics.get(metric),
-                after and after.metrics.get(metric),
+            row |= {f"{column}_after": after.metrics.get(name) for name, column in METRICS.items()}
+            row |= {"k": after.k} | columns(
+                speedup=after.gain(before), energy_gain=after.gain(before, "energy")
             )
-        if recommendation.choice:
-            k = deployed.depths.get(n, 0) if deployed else 0
-            gain = drafter.candidate(contexts, n, k, bool(deployed and deployed.depth)).gain(before)
+        if found.choice:
+            gain = drafter.candidate(contexts, n, k := best.depths.get(n, 0), bool(best.depth)).gain(before)
             row |= {"scheduled_k": k, "scheduled_speedup": gain and gain.value}
-        is_chosen = bool(deployed and deployed.depth) and deployed is recommendation.choice
-        yield row | {
-            "draft": drafter.kind.drafter,
-            "acceptance_source": drafter.acceptance_source,
-            "is_recommended": is_chosen,
-        }
+        is_chosen = best is found.choice and bool(best.depth)
+        yield row | {"acceptance_source": drafter.acceptance_source, "is_recommended": is_chosen}
 
 
 def capacity_frame(recommendation: Recommendation, listed: Sequence[Option]) -> pl.DataFrame:

@@ -1,7 +1,7 @@
 """An option is one way to deploy: a subject, a drafter and a policy, with what that costs."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from speccost.planning.decisions import METRICS, Candidate
 from speccost.subjects.capabilities import tiers_of
 
 OFF, SCHEDULE = "off", "plan"
+HOURS_A_MONTH = 730
 PLAIN = Candidate(0, None, dict.fromkeys(METRICS, 1.0))  # what `Option.against_off` is a multiple of
 
 
@@ -48,9 +49,13 @@ class Scenario:
     prompts: str | None  # a fingerprint
     baseline: str  # the same for all subjects whose k=0 is one and the same thing
 
-    def replica_price(self, is_priced: bool) -> float:
+    def replica_price(self, in_money: bool) -> float:
         """Returns what one replica costs an hour, or else its GPUs. One with no GPU counts as one."""
-        return (self.gpus or 1) * (((self.load and self.load.gpu_hour_price) or 0) if is_priced else 1)
+        return (self.gpus or 1) * (((self.load and self.load.gpu_hour_price) or 0) if in_money else 1)
+
+
+def is_priced(scenarios: Iterable[Scenario]) -> bool:
+    return all(each.load and each.load.gpu_hour_price and each.gpus is not None for each in scenarios)
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,11 @@ class Option:
         if not self.capacity:
             return 1
         return self.capacity.replicas.value if self.capacity.replicas else math.inf
+
+    @property
+    def monthly_cost(self) -> float | None:
+        is_known = is_priced([self.scenario]) and self.replicas < math.inf
+        return self.replicas * self.scenario.replica_price(True) * HOURS_A_MONTH if is_known else None
 
     @property
     def rests_on_the_edge(self) -> bool:

@@ -88,10 +88,10 @@ def _break_even(n: int, own: Candidate, plain: Candidate) -> BreakEven | None:
     return BreakEven(n, own.k, own.tokens / gain.value, own.tokens) if own.k and own.tokens and gain else None
 
 
-def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> list[Option]:
+def options_of(drafter: DrafterCosts, traffic: Traffic) -> list[Option]:
     """Returns them from the simplest to the most involved, which is the order in which ties are settled."""
-    fitting = [each for each in drafter.plan(traffic.contexts, planner) if not each.before.gap]
-    scenario = _scenario(drafter, traffic)
+    fitting = [each for each in drafter.plan(traffic.contexts) if not each.before.gap]
+    scenario, planner = _scenario(drafter, traffic), Planner(drafter.kind.settings.plan)
 
     def option(policy: str, by_width: dict[int, Candidate], objection: str | None) -> Option:
         points = filter(None, (_break_even(each.n, by_width[each.n], each.before) for each in fitting))
@@ -115,9 +115,7 @@ def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> lis
         planned = option(SCHEDULE, schedule, drafter.server.objection(depths, has_zero_tier))
         # With no load the schedule is the safer one, since it does not speculate past the measured widths.
         options.insert(len(options) if traffic.load else 0, planned)
-    off, *options = (
-        _under_load([off, *options], drafter, traffic, planner) if traffic.load else [off, *options]
-    )
+    off, *options = _under_load([off, *options], drafter, traffic) if traffic.load else [off, *options]
     points = (
         [each.break_even for each in options]
         if off.loaded
@@ -129,9 +127,7 @@ def options_of(drafter: DrafterCosts, traffic: Traffic, planner: Planner) -> lis
     ]
 
 
-def _under_load(
-    options: list[Option], drafter: DrafterCosts, traffic: Traffic, planner: Planner
-) -> list[Option]:
+def _under_load(options: list[Option], drafter: DrafterCosts, traffic: Traffic) -> list[Option]:
     from speccost.capacity.table import capacity  # brings in Numba
 
     assert traffic.load
@@ -152,7 +148,7 @@ def _under_load(
                 not drafter.is_predicted and shortest > FAR * max(context, LEAST_CONTEXT)
             ),
             "This load often runs smaller batches than were measured. Add 1 to `widths`.": found.is_too_narrow,
-            PARTIAL_ENERGY: "energy" in planner.settings.objective
+            PARTIAL_ENERGY: "energy" in drafter.kind.settings.plan.objective
             and option.depth
             and not (is_whole or saves_replicas),
         }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from speccost.decision.option import Scenario
+from speccost.decision.option import Scenario, is_priced
 from speccost.planning.cost import Evaluator, Weights
 from speccost.planning.decisions import METRICS, Candidate
 
@@ -24,10 +24,6 @@ class Rank(NamedTuple):
     metrics: Mapping[Any, float]  # without drift
 
 
-def is_priced(scenarios: Sequence[Scenario]) -> bool:
-    return all(each.load and each.load.gpu_hour_price and each.gpus is not None for each in scenarios)
-
-
 def ranks(entries: Sequence[Entry], objective: Mapping[Any, float]) -> list[Rank]:
     """Subjects that differ only in their drafter share one k=0, so that drift between them decides nothing.
 
@@ -44,7 +40,8 @@ def ranks(entries: Sequence[Entry], objective: Mapping[Any, float]) -> list[Rank
         )
 
     metrics = [{name: without_drift(each, name) for name in each.own} for each in entries]
-    prices = [each.scenario.replica_price(is_priced([each.scenario for each in entries])) for each in entries]
+    in_money = is_priced(each.scenario for each in entries)
+    prices = [each.scenario.replica_price(in_money) for each in entries]
     weighed = [
         own if "replicas" in own else {name: own[name] * (price if name == "latency" else 1) for name in own}
         for own, price in zip(metrics, prices, strict=True)

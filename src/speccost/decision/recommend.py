@@ -72,7 +72,7 @@ def _ranked(pairs: Sequence[tuple[Option, Option]], settings: Plan) -> list[tupl
     def metrics(option: Option) -> dict[str, float]:
         if option.loaded and option.capacity and option.capacity.exact_replicas:
             return option.loaded.metrics | {"replicas": option.capacity.exact_replicas}
-        return {"replicas": math.inf} if is_sized else option.over(widths).metrics
+        return {"replicas": math.inf} if is_sized or not widths else option.over(widths).metrics
 
     found = ranks([Entry(own.scenario, metrics(own), metrics(off)) for own, off in pairs], settings.objective)
     return sorted(zip(found, (option for option, _ in pairs), strict=True), key=lambda pair: pair[0][:2])
@@ -143,6 +143,8 @@ def _explain(found: Recommendation, choice: Option, options: Sequence[Option], p
     if not choice.depth:
         found.doubts.extend(explain.against_off(off, rivals, planner))
         return
+    if any(not own.k and own == off.by_width[n] for n, own in choice.by_width.items()):
+        found.remarks.append(explain.UNMEASURED_TIER)
     found.close.extend(explain.close_calls(choice, off, rivals, planner))
     if choice.loaded and off.ruled_out and choice.capacity and not choice.capacity.replicas_at_least_gain:
         found.doubts.append("At the low end of its speedup, this option too misses the TPOT limit.")

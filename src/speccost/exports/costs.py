@@ -9,7 +9,6 @@ import yaml
 from speccost.core.words import batch_sizes
 from speccost.exports.context import Exported, Exporting
 from speccost.planning.decisions import Reason, Verdict, step_for
-from speccost.planning.planner import Planner
 from speccost.planning.surface import Step
 from speccost.subjects.prediction import PredictionKind
 from speccost.traffic.summary import context_of_load
@@ -30,7 +29,7 @@ def _misleading(source: Exporting) -> Exported | None:
     drafter, widths = source.drafter, []
     if drafter.is_predicted:
         return Exported(None, "Its reader would take predicted costs for measured ones.")
-    for decision in drafter.plan(source.traffic.contexts, Planner(drafter.kind.settings.plan)):
+    for decision in drafter.plan(source.traffic.contexts):
         base, is_unsure = decision.before, decision.verdict == Verdict.INCONCLUSIVE
         planned = decision.after and decision.after.gain(base)
         gains = filter(None, (each.gain(base) for each in decision.candidates[1:]))

@@ -12,7 +12,7 @@ from speccost.measuring.history import StoredCell
 from speccost.timing.distribution import Distribution
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
@@ -21,10 +21,10 @@ def _combine(results: Sequence[Result], step_ms: list[float]) -> Result:
     first = results[0]
     whole = Result(
         steps=sum(each.steps or 0 for each in results),
-        wall_ms=_mean(each.wall_ms for each in results),
+        wall_ms=mean_of_known(each.wall_ms for each in results),
         p95_ms=Distribution.from_samples(step_ms).p95_ms if first.samples_are == "steps" else None,
-        draft_ms=_mean(each.draft_ms for each in results),
-        tokens_per_step=_mean(each.tokens_per_step for each in results),
+        draft_ms=mean_of_known(each.draft_ms for each in results),
+        tokens_per_step=mean_of_known(each.tokens_per_step for each in results),
         samples_are=first.samples_are,
         step_j={
             name: fmean(each.step_j[name] for each in results)

@@ -12,11 +12,11 @@ from speccost.core.record import Visit
 from speccost.devices.device import Lease
 from speccost.devices.leases import GpuNeed
 from speccost.measuring.ledger import Ledger
-from speccost.measuring.order import Stop, starts
+from speccost.measuring.order import PlannedVisit, starts
 from speccost.measuring.progress import Progress
 from speccost.measuring.sweep import Sweep
 from speccost.measuring.worker import Reply, Worker, explain
-from speccost.subjects.kind import Start
+from speccost.subjects.kind import ProcessStart
 
 
 def _summary(visit: Visit) -> str:
@@ -28,17 +28,17 @@ def _summary(visit: Visit) -> str:
     return f"{result.wall_ms:.4g} ms{joules}{ratio}"
 
 
-class Block:
+class BlockRunner:
     def __init__(self, ledgers: Sequence[Ledger], gpus: GpuNeed | None, measure_all: str) -> None:
         """Takes a ledger for each variant. `measure_all` is the command that measures every cell again."""
         self._ledgers = {ledger.sweep: ledger for ledger in ledgers}
         self._gpus, self._measure_all = gpus, measure_all
         self._lease: Lease | None = None
         self._worker: Worker | None = None
-        self._started: set[Start] = set()
+        self._started: set[ProcessStart] = set()
         self._since = time.monotonic()
         self._progress = Progress()
-        self._stops: list[tuple[Start, Stop]] = []
+        self._stops: list[tuple[ProcessStart, PlannedVisit]] = []
 
     def measure(self) -> None:
         """Measures until every cell of every ledger has an outcome."""
@@ -58,18 +58,18 @@ class Block:
                         with progress.starts.timing(count=0):  # stopping is part of what a start costs
                             self._stop(gently=True)
 
-    def _count_ahead(self, running: Start) -> None:
+    def _count_ahead(self, running: ProcessStart) -> None:
         progress = self._progress
         ahead = [start for start, stop in self._stops[progress.done :] if self._is_ahead(start, stop)]
         progress.visits.ahead, progress.starts.ahead = len(ahead), len(set(ahead) - {running})
 
-    def _is_ahead(self, start: Start, stop: Stop) -> bool:
+    def _is_ahead(self, start: ProcessStart, stop: PlannedVisit) -> bool:
         # A ledger that is asked about a first visit decides there and then whether to skip the cell.
         return start.visit == 1 or any(
             self._ledgers[each].wants(stop.key, start.visit) for each in stop.sweeps
         )
 
-    def _take(self, start: Start, stops: list[Stop]) -> None:
+    def _take(self, start: ProcessStart, stops: list[PlannedVisit]) -> None:
         served = list(dict.fromkeys(sweep for stop in stops for sweep in stop.sweeps))
         refusal = None  # of the start, which is not tried again for each cell
         for stop in stops:
@@ -91,7 +91,7 @@ class Block:
                 self._count_ahead(start)
             print(self._progress.line(f"{stop.name} {stop.key}: {said}"), flush=True)
 
-    def _visit(self, start: Start, stop: Stop, served: list[Sweep]) -> Reply:
+    def _visit(self, start: ProcessStart, stop: PlannedVisit, served: list[Sweep]) -> Reply:
         worker = self._worker
         assert worker
         with self._progress.visits.timing():
@@ -103,7 +103,7 @@ class Block:
             return Reply(refusal) if refusal else self._visit(start, stop, served)
         return reply
 
-    def _ensure_worker(self, start: Start, served: list[Sweep]) -> str | None:
+    def _ensure_worker(self, start: ProcessStart, served: list[Sweep]) -> str | None:
         """Starts the measuring process if none runs, and returns why that failed."""
         if self._worker:
             return None

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from speccost.core.files import digest
 from speccost.core.record import ZERO_TIER, Key
 from speccost.measuring.sweep import Sweep
-from speccost.subjects.kind import Start
+from speccost.subjects.kind import ProcessStart
 
 
-class Stop(NamedTuple):
+class PlannedVisit(NamedTuple):
     """One visit, and the sweeps that it serves: a server's k=0 serves all of its drafters."""
 
     key: Key
@@ -35,7 +35,7 @@ def reference_of(sweep: Sweep, key: Key) -> Key | None:
     return plain if kind.one_depth_a_start and kind.can_measure(key) and kind.can_measure(plain) else None
 
 
-def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[Start, list[Stop]]]:
+def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[ProcessStart, list[PlannedVisit]]]:
     """Yields each start with what to visit in it, references among them. It serves every context of one drafter."""
     if not cells:
         return
@@ -47,14 +47,14 @@ def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[Start, list[Sto
         return digest([first.settings.seed, first.kind.subject.name, parts])
 
     # By repeat, then by the start's depth and drafter, then by cell and context.
-    grouped: dict[int, dict[tuple[int | None, str], dict[tuple[Key, int], Stop]]] = {}
+    grouped: dict[int, dict[tuple[int | None, str], dict[tuple[Key, int], PlannedVisit]]] = {}
     for sweep, own in cells:
         variant = sweep.kind.variant
         drafter, context = (variant.drafter, variant.context) if variant else ("", None)
         for key in filter(None, (own, reference_of(sweep, own))):
             process = (key.k, drafter if key.k else "") if is_apart else (None, drafter)
             stops = grouped.setdefault(key.repeat, {}).setdefault(process, {})
-            if sweep not in (served := stops.setdefault((key, context or 0), Stop(key, [])).sweeps):
+            if sweep not in (served := stops.setdefault((key, context or 0), PlannedVisit(key, [])).sweeps):
                 served.append(sweep)
 
     for repeat, visit in product(sorted(grouped), range(1, first.kind.visits + 1)):
@@ -66,4 +66,4 @@ def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[Start, list[Sto
             order = [stops[each] for each in sorted(stops, key=lambda each: shuffled(each, visit))]
             # k=0 comes first, before the process holds a drafter that would count as its memory.
             order.sort(key=lambda stop: stop.key.k if decides else bool(stop.key.k))
-            yield Start(repeat, visit, depth, drafter), order
+            yield ProcessStart(repeat, visit, depth, drafter), order

@@ -21,7 +21,7 @@ from speccost.core.errors import Infeasible, OutOfMemory, Refusal, Vacuous
 from speccost.core.provenance import here_and_now
 from speccost.core.record import Key, Result, Samples, Visit
 from speccost.devices.device import Lease
-from speccost.subjects.kind import Bench, CellKind, Start
+from speccost.subjects.kind import Bench, CellKind, ProcessStart
 from speccost.timing.watchdog import STACK_VARIABLE, explain_timeout
 
 EXIT_S = 1  # for the user's exit handlers
@@ -85,7 +85,7 @@ def serve(descriptor: int) -> None:
 class Worker:
     """The job's handle on the measuring process. After a reply that has a failure or is spent, only `close` is left."""
 
-    def __init__(self, kind: CellKind[Any], start: Start, lease: Lease, logs: Path) -> None:
+    def __init__(self, kind: CellKind[Any], start: ProcessStart, lease: Lease, logs: Path) -> None:
         self._name, self.visits = secrets.token_hex(4), 0
         self._connection, theirs = Pipe()
         with theirs:

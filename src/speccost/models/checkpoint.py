@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from speccost.core.errors import Refusal
+from speccost.core.errors import Refusal, naming
 from speccost.core.files import read_json, write_text
 from speccost.models.description import Description
 from speccost.models.reading import describe
@@ -56,10 +56,8 @@ class Checkpoint:
     @cached_property
     def description(self) -> Description:
         config, quant_file = self.config, self.quant_file
-        try:
+        with naming(self.name):
             return describe(config, quant_file, self.name)
-        except Refusal as error:
-            raise Refusal(f"{self.name}: {error}") from None
 
     @cached_property
     def shape(self) -> Shape:

@@ -29,14 +29,14 @@ VOCAB_PADDING = 256  # models of one tokenizer differ by up to so many unused ro
 
 
 class DraftPass(NamedTuple):
-    part: str  # a key of Drafter.parts
+    part: str  # a key of DrafterShape.parts
     rows: int
     logits: int
     times: int = 1
 
 
 @dataclass(frozen=True)
-class Drafter:
+class DrafterShape:
     kind: str
     parts: dict[str, Description]  # "body", and perhaps "intake" and "correction"; none for ngram
     most_depth: int = ANY
@@ -54,10 +54,10 @@ class Drafter:
         return [each for each in (DraftPass("intake", k + 1, 0), *passes) if each.part in self.parts]
 
 
-def drafter_for(name: str, target: Description) -> Drafter:
+def drafter_for(name: str, target: Description) -> DrafterShape:
     """Return the drafter that `name` stands for: ngram, mtp, a kind of head such as eagle3, or a model."""
     if (word := name.lower()) == "ngram":
-        return Drafter("ngram", {})
+        return DrafterShape("ngram", {})
     if word == "mtp":
         return _mtp(target)
     if word in USUAL and not checkpoint.local(name):
@@ -69,7 +69,7 @@ def drafter_for(name: str, target: Description) -> Drafter:
                 f"{name} has another tokenizer: {model.vocab} tokens against the target's {target.vocab}. "
                 "Use a small model of the target's family"
             )
-        return Drafter("model", {"body": model})
+        return DrafterShape("model", {"body": model})
     try:
         return head_drafter(kind, found.config, target, found.quant_file)
     except Refusal as error:
@@ -97,14 +97,14 @@ def _borrowed_head(target: Description) -> Matrix | None:
     return target.head and target.head._replace(is_borrowed=True)
 
 
-def _mtp(target: Description) -> Drafter:
+def _mtp(target: Description) -> DrafterShape:
     if not target.mtp_modules:
         raise Refusal(
             "the target has no MTP module. Set `draft` to a head such as eagle3, a small model, or ngram"
         )
     layers = _projection(Matrix("fc", 2 * target.hidden, target.hidden, 1)), target.mtp_layer
     body = replace(target, layers=layers, head=_borrowed_head(target), embedding=0)
-    return Drafter("mtp", {"body": body}, modules=target.mtp_modules)
+    return DrafterShape("mtp", {"body": body}, modules=target.mtp_modules)
 
 
 def usual_head(kind: str, target: Description) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def usual_head(kind: str, target: Description) -> dict[str, Any]:
 
 def head_drafter(
     kind: str, config: dict[str, Any], target: Description, quant_file: dict[str, Any]
-) -> Drafter:
+) -> DrafterShape:
     if kind not in USUAL:
         raise Refusal(
             "an assistant head, which shares the target's KV cache, is not supported. Measure it with `kind: server`"
@@ -184,7 +184,9 @@ def head_drafter(
         parts["intake"] = Description(kind, hidden, target.vocab, (_projection(*intake),))
     scheme = read_scheme(keys, quant_file)
     keys.refuse_unread()
-    return Drafter(kind, parts | {"body": quantized(replace(body, layers=tuple(layers)), scheme)}, most_depth)
+    return DrafterShape(
+        kind, parts | {"body": quantized(replace(body, layers=tuple(layers)), scheme)}, most_depth
+    )
 
 
 def _check_target(keys: Keys, target: Description) -> int:

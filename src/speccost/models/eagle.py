@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from speccost.core.errors import Refusal
+from speccost.core.errors import Refusal, naming
 from speccost.models.checkpoint import OTHER_KINDS, PICKLE, TEXT_FILES, Checkpoint, StoredTensor
 from speccost.models.drafter import flattened, head_drafter, kind_of, usual_head
 from speccost.models.families import FAMILIES
@@ -61,10 +61,8 @@ class EagleCheckpoint(Checkpoint):
     @cached_property
     def shape(self) -> EagleShape:
         target = self.target.shape
-        try:
+        with naming(self.name):
             return self._shape(target)
-        except Refusal as error:
-            raise Refusal(f"{self.name}: {error}") from None
 
     def _shape(self, target: Shape) -> EagleShape:
         drafter = head_drafter(USUAL, self.config, self.target.description, self.quant_file)

@@ -57,8 +57,15 @@ def _step_of(row: Row, plain: Row, is_zero_tier: bool) -> Step:
     ms, spread, ms_ratio_spread = figures("wall_ms", "cost_ratio", ZERO_TIER["speedup"])
     joules, joules_spread, joules_ratio_spread = figures("step_j", "energy_ratio", ZERO_TIER["energy_gain"])
     return Step(
-        *(ms, row["tokens_per_step"], joules, spread, joules_spread),
-        *(ms_ratio_spread, joules_ratio_spread, tokens_spread, row["request_scatter"] or 0.0),
+        ms,
+        row["tokens_per_step"],
+        joules,
+        spread,
+        joules_spread,
+        ms_ratio_spread,
+        joules_ratio_spread,
+        tokens_spread,
+        request_scatter=row["request_scatter"] or 0.0,
         p95_ms=row["p95_ms"],
         memory_gib=row["peak_memory_mib"] and row["peak_memory_mib"] / 1024,
         draft_ms=row["draft_ms"],
@@ -166,7 +173,7 @@ class MeasuredModel:
                 f"{self.name} has no cost or no acceptance at depth {k}. Add it to `depths`, with `search: full`"
             )
         cache = (is_drafting and self._least("drafting_cache_tokens")) or self._least("cache_tokens")
-        max_width, left_out = self._least("max_width"), self._left_out(k, context, is_drafting, known)
+        max_width, left_out = self._least("max_width"), self._left_out(context, is_drafting)
         if unfitting:
             if known and widest + 1 < min(unfitting, max_width or math.inf, (cache or math.inf) / context):
                 left_out.append(
@@ -183,18 +190,14 @@ class MeasuredModel:
             left_out=tuple(left_out),
         )
 
-    def _left_out(self, k: int, context: float, is_drafting: bool, widths: list[int]) -> list[str]:
-        shortest, tier = self._contexts[0], ZERO_TIER["speedup"]
-        lacks_tier = not all(self._rows[cell][tier] for n in widths for cell in self._cells(n, k, context))
+    def _left_out(self, context: float, is_drafting: bool) -> list[str]:
+        shortest = self._contexts[0]
         said = {
             "The table does not say at what context it was measured, and is taken to hold at this one.": (
                 not shortest
             ),
             f"This load's sequences are shorter than {shortest:,} tokens, but are priced at that context.": (
                 not is_near(shortest, round(context))
-            ),
-            "A schedule's tier of 0 was not measured, and is taken to cost what no speculation does.": (
-                is_drafting and not k and lacks_tier
             ),
             "Prefill was not measured both with and without the drafter, and is taken to be the same.": (
                 self._prefills[not is_drafting] and not self._prefills[is_drafting]

@@ -12,7 +12,7 @@ import polars as pl
 
 from speccost.devices.cards import Hardware
 from speccost.models.description import Attention, Block, Description, Format, Matrix
-from speccost.models.drafter import Drafter
+from speccost.models.drafter import DrafterShape
 from speccost.models.routing import Routing
 from speccost.models.work import Pass, Shard
 from speccost.planning.cost import Cost, Weights
@@ -38,17 +38,17 @@ def _described(workload: Workload, weight_bytes: int) -> Description:
     return Description("stored", 0, 0, ((block,),), embedding=rest * weight_bytes // 2)  # in 16-bit values
 
 
-def _drafter(workload: Workload, weight_bytes: int) -> Drafter:
+def _drafter(workload: Workload, weight_bytes: int) -> DrafterShape:
     body = _described(workload, weight_bytes)
     if not (intake := workload.get("intake_weights")):
-        return Drafter("model", {"body": body})
+        return DrafterShape("model", {"body": body})
     # Only the last row of a pass goes through the output head.
     (block,), logits = body.blocks, workload["unembedding_weights"]
     (matrix,) = block.matrices
     layers = ((block._replace(matrices=(matrix._replace(inputs=matrix.inputs - logits),)),),)
     reduce = ((Block("all", (matrix._replace(inputs=intake),), 0),),)
     parts = {"body": replace(body, layers=layers, head=matrix._replace(inputs=logits))}
-    return Drafter("eagle3", parts | {"intake": replace(body, layers=reduce)})
+    return DrafterShape("eagle3", parts | {"intake": replace(body, layers=reduce)})
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class RooflineModel:
     ) -> Self:
         """Builds it from the counts in a result: the target's, then the draft model's if there is one."""
         target, drafts = _described(workloads[0], weight_bytes), workloads[1:]
-        drafter = _drafter(drafts[0], weight_bytes) if drafts else Drafter("ngram", {})
+        drafter = _drafter(drafts[0], weight_bytes) if drafts else DrafterShape("ngram", {})
         return cls(Deployment(hardware, target, drafter, 1, cache_bytes), context)
 
     @property

@@ -15,7 +15,7 @@ from speccost.core.errors import Refusal
 from speccost.devices.cards import CARDS, Hardware
 from speccost.models import checkpoint
 from speccost.models.description import Description, Format
-from speccost.models.drafter import BLOCK_KINDS, Drafter, drafter_for
+from speccost.models.drafter import BLOCK_KINDS, DrafterShape, drafter_for
 from speccost.models.quantization import FORMATS, requantized
 from speccost.models.work import Pass, Shard
 
@@ -80,7 +80,12 @@ def _check_gpus(card: Hardware, model: Description, gpus: int) -> None:
 
 class Deployment:
     def __init__(
-        self, hardware: Hardware, target: Description, drafter: Drafter | None, gpus: int, cache_bytes: float
+        self,
+        hardware: Hardware,
+        target: Description,
+        drafter: DrafterShape | None,
+        gpus: int,
+        cache_bytes: float,
     ) -> None:
         self.hardware, self.target, self.drafter, self.gpus = hardware, target, drafter, gpus
         self.shard = Shard(target, gpus, cache_bytes)

@@ -1,6 +1,6 @@
 """The answer as one block, which ends a run and opens the page."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +12,8 @@ from speccost.report.evidence import Evidence
 from speccost.report.grid import UNKNOWN, Grid, figure, gain, some
 from speccost.report.notes import notes_on
 
-HOURS_A_MONTH = 730
 OWN_FORMATS = {None: "vllm.json", "vllm": "vllm.json", "sglang": "sglang.json", "trtllm": "trtllm.yaml"}
-MOST_WIDTHS, MOST_CLOSE, MOST_DOUBTS = 8, 3, 4
+MOST_WIDTHS, MOST_NAMED = 8, 4
 
 
 class AnswerBlock(NamedTuple):
@@ -25,89 +24,60 @@ class AnswerBlock(NamedTuple):
     notes: list[str]
 
 
-def size_of(option: Option, replicas: float) -> str:
-    gpus = option.scenario.gpus
-    return counted(replicas * gpus, "GPU") if gpus else counted(replicas, "replica")
+def _column(option: Option) -> dict[str, str]:
+    """Returns an option's figures under the load, by their names."""
+    found = option.capacity or Capacity("cells")
 
+    def pair(mean: float | None, p95: float | None) -> str:
+        return f"{figure(mean, 3)} / {figure(p95, 3)}" if mean else UNKNOWN
 
-def monthly_cost(option: Option) -> float | None:
-    scenario = option.scenario
-    is_known = scenario.gpus is not None and option.capacity and option.capacity.replicas
-    return option.replicas * scenario.replica_price(True) * HOURS_A_MONTH or None if is_known else None
-
-
-def _under_load(options: list[Option]) -> list[list[str]]:
-    def row(name: str, figures: Callable[[Option, Capacity], list[float | None]]) -> list[str]:
-        found = [
-            figures(each, each.capacity) if each.capacity and each.capacity.replicas else []
-            for each in options
-        ]
-        return [
-            name,
-            *(" / ".join(figure(each, 3) for each in own) if any(own) else UNKNOWN for own in found),
-        ]
-
-    count = row("GPUs" if options[0].scenario.gpus else "Replicas", lambda own, at: [at.gpus or own.replicas])
-    count[1:] = [
-        f"at most {text}" if each.rests_on_the_edge else text
-        for text, each in zip(count[1:], options, strict=True)
-    ]
-    rows = [
-        count,
-        row(
-            "TPOT mean / p95, ms",
-            lambda _, at: [at.ms_per_token and at.ms_per_token.value, at.p95_ms_per_token],
+    count = figure(found.gpus or (found.replicas and found.replicas.value))
+    return {
+        "GPUs" if option.scenario.gpus else "Replicas": f"at most {count}"
+        if option.rests_on_the_edge
+        else count,
+        "TPOT mean / p95, ms": pair(found.ms_per_token and found.ms_per_token.value, found.p95_ms_per_token),
+        "TTFT mean / p95, ms": pair(found.first_token_ms, found.p95_first_token_ms),
+        "Mean batch size": figure(found.mean_width, 3),
+        "kWh a million tokens": figure(
+            found.kwh_per_million_tokens and found.kwh_per_million_tokens.value, 3
         ),
-        row("TTFT mean / p95, ms", lambda _, at: [at.first_token_ms, at.p95_first_token_ms]),
-        row("Mean batch size", lambda _, at: [at.mean_width]),
-        row(
-            "kWh a million tokens",
-            lambda _, at: [at.kwh_per_million_tokens and at.kwh_per_million_tokens.value],
-        ),
-        row("Cost a month", lambda own, _: [monthly_cost(own)]),
-    ]
-    return [each for each in rows if set(each[1:]) != {UNKNOWN}]
+        "Cost a month": figure(option.monthly_cost, 3),
+    }
 
 
 def _figures(choice: Option, plain: Option) -> Grid:
     if choice.loaded:
-        options = [plain, choice] if choice.depth else [plain]
-        return Grid(["", "No speculation", "Recommended"][: 1 + len(options)], _under_load(options))
-    rows = []
-    for n in some(list(plain.by_width), MOST_WIDTHS):
-        own, base = choice.by_width[n], plain.by_width[n]
-        drafting = [
-            figure(own.metrics.get("latency"), 3),
-            str(own.k),
-            gain(own.gain(base)),
-            gain(own.gain(base, "energy")),
-        ]
-        rows.append([f"TPOT at batch size {n}, ms", figure(base.metrics.get("latency"), 3), *drafting])
-    grid = Grid(
-        ["", "No speculation", "Recommended", "k", "Speedup", "Tokens per joule"], rows
-    ).without_empty_columns()
+        before, after = _column(plain), _column(choice)
+        rows = [[name, before[name], after[name]] for name in after if after[name] != UNKNOWN]
+        grid = Grid(["", "No speculation", "Recommended"], rows)
+    else:
+        grid = Grid.of(
+            {
+                "": f"TPOT at batch size {n}, ms",
+                "No speculation": figure(base.metrics.get("latency"), 3),
+                "Recommended": figure((own := choice.by_width[n]).metrics.get("latency"), 3),
+                "k": own.k,
+                "Speedup": gain(own.gain(base)),
+                "Tokens per joule": gain(own.gain(base, "energy")),
+            }
+            for n, base in some(list(plain.by_width.items()), MOST_WIDTHS)
+        )
     return grid if choice.depth else Grid(grid.heads[:2], [row[:2] for row in grid.rows])
 
 
-def _how_sure(choice: Option, plain: Option) -> list[str]:
-    if not (choice.capacity and (count := choice.capacity.replicas)):
-        return []
-    likely = f"How sure: {size_of(choice, count.value)} is likely"
-    said = (
-        [f"{likely}, but at the slow end of the intervals no count meets the TPOT limit."]
-        if count.low
-        else []
-    )
-    if count.high:
-        worst = size_of(choice, count.high).split()[0]
-        said = [
-            f"{likely}, and {worst} is the worst case."
-            if count.high > count.value
-            else f"{likely}, also in the worst case."
-        ]
+def _how_sure(choice: Option, plain: Option) -> Iterator[str]:
+    count, gpus = choice.capacity and choice.capacity.replicas, choice.scenario.gpus
+    if count and count.low and not choice.rests_on_the_edge:
+        likely = f"How sure: {counted(count.value * (gpus or 1), 'GPU' if gpus else 'replica')} is likely"
+        if not count.high:
+            yield f"{likely}, but at the slow end of the intervals no count meets the TPOT limit."
+        elif count.high > count.value:
+            yield f"{likely}, and {count.high * (gpus or 1):,} is the worst case."
+        else:
+            yield f"{likely}, and holds in the worst case."
     if plain.ruled_out:
-        said.append(f"Without speculation: {plain.ruled_out}")
-    return [] if choice.rests_on_the_edge else said
+        yield f"Without speculation: {plain.ruled_out}"
 
 
 def _break_even(point: BreakEven, is_given: bool) -> str:
@@ -135,22 +105,19 @@ def block_of(found: Recommendation, evidence: Evidence) -> AnswerBlock:
     }
     basis = "; ".join(mark for mark, applies in marks.items() if applies)
     subject = f" That is subject {found.name}." if found.by_subject and choice else ""
-    closing, grid = found.doubts[:MOST_DOUBTS], Grid([], [])
+    closing, grid = found.doubts[:MOST_NAMED], Grid([], [])
     if choice:
-        close = listed(found.close, "or", MOST_CLOSE + 1) if found.close else None
+        grid = _figures(choice, found.plain)
         closing += _how_sure(choice, found.plain)
-        closing += [f"Close call: it is not clearly better than {close}."] if close else []
-        closing += (
-            [_break_even(choice.break_even, bool(evidence.study.kinds[0].given_acceptance))]
-            if choice.break_even
-            else []
-        )
-        closing, grid = (
-            [*closing, _next(scenario, evidence.study.folder / "export")],
-            _figures(choice, found.plain),
-        )
+        if found.close:
+            closing.append(
+                f"Close call: it is not clearly better than {listed(found.close, 'or', MOST_NAMED)}."
+            )
+        if choice.break_even:
+            closing.append(_break_even(choice.break_even, bool(evidence.study.kinds[0].given_acceptance)))
+        closing.append(_next(scenario, evidence.study.folder / "export"))
     elif not closing:
         reasons = {each.ruled_out: each for each in reversed(evidence.recommendation.options)}
-        closing = [f"With {each}: {why}" for why, each in reversed(reasons.items())][:MOST_DOUBTS]
+        closing = [f"With {each}: {why}" for why, each in reversed(reasons.items())][:MOST_NAMED]
     lines, notes = [found.headline + subject, *scenario.conditions], [*found.remarks, *notes_on(evidence)]
     return AnswerBlock("Recommendation" + (f" ({basis})" if basis else ""), lines, grid, closing, notes)

@@ -30,47 +30,32 @@ def _section(evidence: Evidence, is_drawn: bool) -> dict[str, Any]:
     found, folder = evidence.recommendation, evidence.study.folder
     remarks = map(Remark.from_json, read_text(folder / "remarks.jsonl").splitlines())
     provenance = evidence.chosen[0][1].provenance
-    shown = [
-        ("Every option, with the best first", tables.options(found)),
-        ("What the recommendation runs at each batch size", tables.by_width(evidence)),
-        ("Each kind of traffic", tables.by_category(evidence)),
-    ]
-    folded = [
-        *(
-            (f"Cost table of {kind.name}", tables.costs([table], found.choice, True))
-            for kind, table in evidence.variants
-        ),
-        (
-            "How each depth was judged at each batch size",
-            Grid.of(
-                {
-                    "draft": each.draft,
-                    "context": each.context,
-                    "batch": each.n,
-                    "k": each.k,
-                    "why": each.detail,
-                }
-                for each in remarks
-            ),
-        ),
-        (
-            "Roofline: predictions from peak rates, not measurements",
-            Grid.of(evidence.frame("roofline").to_dicts()),
-        ),
-        (
-            "Provenance",
-            Grid(["key", "value"], _flat(provenance.shared().model_dump(exclude={"caveats", "facts"}))),
-        ),
-    ]
+    shown = {
+        "Every option, with the best first": tables.options(found),
+        "What the recommendation runs at each batch size": tables.by_width(evidence),
+        "Each kind of traffic": tables.by_category(evidence),
+    }
+    folded = {
+        f"Cost table of {kind.name}": tables.costs([each], found.choice, True)
+        for kind, each in evidence.variants
+    }
+    folded["How each depth was judged at each batch size"] = Grid.of(
+        {"draft": each.draft, "context": each.context, "batch": each.n, "k": each.k, "why": each.detail}
+        for each in remarks
+    )
+    folded["Roofline: predictions from peak rates"] = Grid.of(evidence.frame("roofline").to_dicts())
+    folded["Provenance"] = Grid(
+        ["key", "value"], _flat(provenance.shared().model_dump(exclude={"caveats", "facts"}))
+    )
     drawn = [(kind.name, list(charts(evidence, kind, table))) for kind, table in evidence.chosen if is_drawn]
     return {
         "name": evidence.study.name,
         "block": block_of(found, evidence),
         "error_basis": provenance.facts.get("error_basis"),
-        "shown": [(title, grid) for title, grid in shown if grid.rows] + tables.confirmations(evidence),
+        "shown": {title: grid for title, grid in shown.items() if grid.rows} | tables.confirmations(evidence),
         "load_chart": is_drawn and load_chart(found),
         "drawn": drawn,
-        "folded": [(title, grid) for title, grid in folded if grid.rows],
+        "folded": folded,
         "exports": {file.name: read_text(file) for file in sorted((folder / "export").glob("[!.]*"))},
     }
 

@@ -12,7 +12,6 @@ from speccost.core.record import PRICED
 from speccost.decision.option import Option
 from speccost.decision.recommend import Recommendation
 from speccost.planning.decisions import Verdict
-from speccost.report.block import monthly_cost
 from speccost.report.evidence import Evidence
 from speccost.report.grid import Grid, figure, gain, some
 from speccost.tables.table import CostTable
@@ -25,16 +24,14 @@ def costs(tables: Sequence[CostTable], choice: Option | None, in_full: bool = Fa
     """Marks the recommended cells. In full, it has the acceptance rate at which each depth would pay."""
 
     def cell(row: dict[str, Any]) -> dict[str, Any]:
-        k, ratio, is_priced = row["k"], row["cost_ratio"], row["status"] in PRICED
+        k, ratio, high, is_priced = row["k"], row["cost_ratio"], row["wall_ms_high"], row["status"] in PRICED
         is_chosen = choice and choice.draft == row["draft"] and choice.depths.get(row["n"]) == k
         return {
             "context": row["context"] if len(tables) > 1 else None,
             "batch": row["n"],
             "k": k,
             "step, ms": row["wall_ms"],
-            "±%": f"{100 * (row['wall_ms_high'] / row['wall_ms'] - 1):.1f}"
-            if is_priced and row["wall_ms_high"]
-            else None,
+            "±%": f"{100 * (high / row['wall_ms'] - 1):.1f}" if is_priced and high else None,
             "verify, ms": row["verify_ms"],
             "draft, ms": row["draft_ms"],
             "step, J": row["step_j"],
@@ -69,7 +66,7 @@ def subjects(recommendation: Recommendation) -> Grid:
             "TPOT, ms": own.ms_per_token and figure(own.ms_per_token.value, 3),
             "TPOT at the smallest batch, ms": narrowest and figure(narrowest.metrics.get("latency"), 3),
             "speedup": choice and gain(choice.speedup(part.plain)),
-            "cost a month": choice and figure(monthly_cost(choice), 3),
+            "cost a month": choice and figure(choice.monthly_cost, 3),
         }
 
     return Grid.of(map(line, recommendation.by_subject))
@@ -103,16 +100,15 @@ def by_width(evidence: Evidence) -> Grid:
         ours, is_on = row["scheduled_speedup"], row["verdict"] == Verdict.SPECULATE
         # By itself, a width where speculation does not pay would run without the drafter.
         best, is_listed = row["speedup"] if is_on else 1, len(evidence.chosen) > 1
-        is_other = ours and row["scheduled_k"] != (row["k"] if is_on else 0)
+        k = row["k"] if is_on else 0
+        is_better = ours and best > ours and k != row["scheduled_k"]
         return {
             "context": row["context"] if is_listed else None,
             "share of the traffic": f"{row['share']:.0%}" if is_listed else None,
             "batch": row["n"],
             "recommended k": row["scheduled_k"],
             "speedup": gain(ours),
-            "for this row alone": f"k={row['k'] if is_on else 0} gives {gain(best)}"
-            if is_other and best > ours
-            else None,
+            "for this row alone": f"k={k} gives {gain(best)}" if is_better else None,
             "note": row["note"],
         }
 
@@ -126,35 +122,28 @@ def by_category(evidence: Evidence) -> Grid:
     cells = [(n, k or min(frame["k"], default=0)) for n, k in some(list(depths.items()), MOST_GAIN_COLUMNS)]
     lines = []
     for part in frame.partition_by("context", "category") if cells else ():
-        rows, first = (
-            {(row["n"], row["k"]): row for row in part.iter_rows(named=True)},
-            part.row(0, named=True),
-        )
-        lines.append(
-            {"category": first["category"] or "(none)", "context": first["context"]}
-            | {"share": f"{first['share']:.0%}", "prompts": first["prompts"]}
-            | {f"acceptance length, k={cells[0][1]}": rows.get(cells[0], {}).get("tokens_per_step")}
-            | {
-                f"speedup at batch {n}, k={k}": gain(Estimate.of(rows.get((n, k), {}), "speedup"))
-                for n, k in cells
-            }
-        )
+        rows, first = {(row["n"], row["k"]): row for row in part.to_dicts()}, part.row(0, named=True)
+        line = {"category": first["category"] or "(none)", "context": first["context"]}
+        line |= {"share": f"{first['share']:.0%}", "prompts": first["prompts"]}
+        line[f"acceptance length, k={cells[0][1]}"] = rows.get(cells[0], {}).get("tokens_per_step")
+        for n, k in cells:
+            line[f"speedup at batch {n}, k={k}"] = gain(Estimate.of(rows.get((n, k), {}), "speedup"))
+        lines.append(line)
     return Grid.of(lines)
 
 
-def confirmations(evidence: Evidence) -> list[tuple[str, Grid]]:
-    """Returns what `confirm` measured, with titles. A title without rows says why it measured nothing."""
+def confirmations(evidence: Evidence) -> dict[str, Grid]:
+    """Returns what `confirm` measured, by title. A title without rows says why it measured nothing."""
     if not evidence.trials:
-        return []
+        return {}
     ran, loads = (evidence.trials.provenance[name] for name in ("ran", "load"))
-    found = [
-        (f"Tried: {ran}, on prompts that the sweep did not use", _trials(evidence)),
-        (
-            "Tried under the load: the real server / the simulation of the same requests",
-            Grid.of(map(_load_trial, loads)),
-        ),
-    ]
-    return [(title, grid) for title, grid in found if grid.rows] or [(f"Confirmation {ran}.", Grid([], []))]
+    found = {
+        f"Tried: {ran}, on prompts that the sweep did not use": _trials(evidence),
+        "Tried under the load: the real server / its simulation": Grid.of(map(_load_trial, loads)),
+    }
+    return {title: grid for title, grid in found.items() if grid.rows} or {
+        f"Confirmation {ran}.": Grid([], [])
+    }
 
 
 def _trials(evidence: Evidence) -> Grid:
@@ -185,9 +174,8 @@ def _load_trial(tried: dict[str, Any]) -> dict[str, Any]:
         "requests/s a replica": figure(tried["requests_per_second"], 3),
         "clients a replica": tried["concurrency"],
         "requests": tried.get("requests"),
-        "tokens": f"{tried['input_tokens']:.0f} in, {tried['output_tokens']:.0f} out"
-        if "requests" in tried
-        else None,
+        "tokens in": figure(tried.get("input_tokens"), 1),
+        "tokens out": figure(tried.get("output_tokens"), 1),
         **dict(zip(("TPOT, ms", "p95 TPOT, ms", "TTFT, ms"), pairs, strict=True)),
         "simulation's error": f"{simulated[0] / measured[0] - 1:+.1%}" if simulated[0] else None,
         "note": tried.get("note"),

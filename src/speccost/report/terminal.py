@@ -1,42 +1,31 @@
 """What a run prints: one table, what `confirm` measured, and the answer."""
 
-import textwrap
 from collections.abc import Sequence
 
 from speccost.decision.recommend import Recommendation
 from speccost.report import tables
 from speccost.report.block import block_of
 from speccost.report.evidence import Evidence
-from speccost.report.grid import Grid
+from speccost.report.grid import UNKNOWN, Grid
 from speccost.subjects.kind import RESULTS
 
 MOST_ROWS = 120
 
 
-def _say(text: str = "", indent: str = "") -> None:
+def _say(text: str, indent: str = "") -> None:
     """A device's name comes from other people's files, and must not steer the terminal."""
-    lines = (
-        "".join(letter if letter.isprintable() else " " for letter in line).rstrip()
-        for line in text.split("\n")
-    )
-    print(textwrap.indent("\n".join(lines), indent))
+    for line in text.split("\n"):
+        print((indent + "".join(letter if letter.isprintable() else " " for letter in line)).rstrip())
 
 
 def _laid_out(grid: Grid) -> str:
     """No column is cut to fit the terminal, since a number that is cut short is a wrong number."""
-    rows = [grid.heads, *grid.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    is_text = [
-        sum(cell[:1].isalpha() or not cell for cell in each) * 2 > len(each)
-        for each in zip(*grid.rows, strict=True)
-    ]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if text else cell.rjust(width)
-            for cell, width, text in zip(row, widths, is_text, strict=True)
-        )
-        for row in rows
-    )
+    columns = []
+    for column in zip(grid.heads, *grid.rows, strict=True):
+        has_figures = 2 * sum(cell[:1].isdigit() or cell == UNKNOWN for cell in column[1:]) >= len(grid.rows)
+        pad, width = str.rjust if has_figures else str.ljust, max(map(len, column))
+        columns.append([pad(cell, width) for cell in column])
+    return "\n".join(map("  ".join, zip(*columns, strict=True)))
 
 
 def print_grid(title: str, grid: Grid, most_rows: int | None = None) -> None:
@@ -53,24 +42,15 @@ def print_answer(recommendation: Recommendation, subjects: Sequence[Evidence]) -
         print_grid("The subjects, with the best first", tables.subjects(recommendation))
     else:
         title = f"{best.study.name}: the {'predicted ' if best.scenario.is_predicted else ''}cost of one step"
-        drafter = (
-            f" with {best.recommendation.plain.draft_name}" if len(best.chosen) < len(best.variants) else ""
-        )
-        print_grid(
-            title + drafter,
-            tables.costs([table for _, table in best.chosen], recommendation.choice),
-            MOST_ROWS,
-        )
+        title += f" with {recommendation.plain.draft_name}" if len(best.chosen) < len(best.variants) else ""
+        print_grid(title, tables.costs([table for _, table in best.chosen], recommendation.choice), MOST_ROWS)
     for each in subjects:
-        for title, grid in tables.confirmations(each):
+        for title, grid in tables.confirmations(each).items():
             print_grid(f"{each.study.name}: {title}", grid)
     block = block_of(recommendation, best)
     _say(f"\nReport: {RESULTS.absolute() / 'report.html'}\n\n{block.title}")
-    table = [_laid_out(block.grid)] if block.grid.rows else []
-    parts = (
-        "\n".join(block.lines),
-        *table,
-        "\n".join(f"Note: {each}" for each in block.notes),
-        "\n".join(block.closing),
+    table, notes = (
+        [_laid_out(block.grid)] if block.grid.rows else [],
+        [f"Note: {each}" for each in block.notes],
     )
-    _say("\n\n".join(filter(None, parts)), "  ")
+    _say("\n\n".join("\n".join(part) for part in (block.lines, table, notes, block.closing) if part), "  ")

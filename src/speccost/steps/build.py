@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from speccost.core.errors import Refusal
@@ -17,7 +17,7 @@ from speccost.core.store import Stamp, write_table
 from speccost.measuring.progress import duration
 from speccost.measuring.study import Study
 from speccost.steps.request import Request
-from speccost.steps.stages import REPORT, STAGES, Summary, Task, all_tasks, stale_tasks, tasks_of
+from speccost.steps.stages import REPORT, STAGES, Summary, Task, all_tasks, outputs_of, stale_tasks, tasks_of
 from speccost.subjects.kind import RESULTS
 
 PROGRESS_S = 2
@@ -32,10 +32,8 @@ class Outputs(NamedTuple):
 
 
 def execute(task: Task, request: Request) -> None:
-    stage, folder, digest = task.stage, task.owner.folder, task.digest()
-    files, provenance = getattr(import_module(f"speccost.steps.{stage.module}"), stage.name)(
-        task.owner, request
-    )
+    folder, digest = task.owner.folder, task.digest()
+    files, provenance = resolve_name(f"speccost.steps.{task.stage.run}")(task.owner, request)
     texts = {name: text for name, text in files.items() if not name.endswith(".parquet")}
     for name, text in texts.items():
         write_text(folder / name, text) if text is not None else (folder / name).unlink(missing_ok=True)
@@ -64,17 +62,14 @@ def retire(
     for study in studies:  # what is left from when it had a load, or cells of its own
         names = {name for stage in STAGES for name in stage.outputs}
         names |= set() if study.sweeps and not study.kinds[0].variant else {"sweep.parquet"}
-        _move_aside(
-            {study.folder / name for name in names}
-            - {path for task in tasks_of(study) for path in task.outputs}
-        )
+        _move_aside({study.folder / name for name in names}.difference(outputs_of(study)))
     return stale
 
 
 def _make(request: Request, study: Study) -> str | None:
     """Makes a subject's stale files, and returns the error that stopped it."""
     try:
-        for task in stale_tasks(tasks_of(study), ()):
+        for task in stale_tasks(tasks_of(study)):
             execute(task, request)
     except Refusal as error:
         return str(error)
@@ -100,15 +95,10 @@ def make_all(studies: Sequence[Study], request: Request, cores: int) -> list[str
 
 def summarise(studies: Sequence[Study], request: Request) -> bool:
     """Prints the answer of the subjects whose tables are there, and says whether that is all of them."""
-    whole = [
-        study for study in studies if all(path.exists() for task in tasks_of(study) for path in task.outputs)
-    ]
-    if whole:
-        from speccost.steps.report import (
-            print_answer,
-        )  # brings in Polars, which Snakemake's process does without
+    if whole := [study for study in studies if all(map(Path.exists, outputs_of(study)))]:
+        from speccost.steps.report import print_answer  # brings in Polars
 
-        for task in stale_tasks([Task(REPORT, Summary(whole))], ()):
+        for task in stale_tasks([Task(REPORT, Summary(whole))]):
             execute(task, request)
         print_answer(whole, [study.name for study in studies if study not in whole], request)
     return len(whole) == len(studies)

@@ -17,7 +17,7 @@ from speccost.planning.surface import CostSurface, Unmeasured
 from speccost.steps.job import Job
 from speccost.steps.plan import drafters_of, recommendation_for
 from speccost.subjects.traffic import TrafficKind
-from speccost.subjects.trials import Confirmed, Confirming, Offer, Served
+from speccost.subjects.trials import Confirmed, Confirming, ReplicaLoad, ServedRequest
 from speccost.tables.table import read_frame
 from speccost.timing.distribution import Distribution
 
@@ -36,7 +36,7 @@ REQUESTS = pl.Schema(
 )
 
 
-def beside_the_model(model: CostSurface, k: Depth, served: Sequence[Served] | str) -> dict[str, Any]:
+def beside_the_model(model: CostSurface, k: Depth, served: Sequence[ServedRequest] | str) -> dict[str, Any]:
     """The simulation is given the very arrivals and lengths that the server got, so chance in those cancels."""
     if isinstance(served, str):
         return {"note": served}
@@ -62,14 +62,14 @@ def beside_the_model(model: CostSurface, k: Depth, served: Sequence[Served] | st
     return found | {"modelled": (run.ms_per_token, run.p95_ms_per_token, run.first_token_ms)}
 
 
-def _offers(recommendation: Recommendation, traffic: Traffic, seconds: float) -> dict[str, list[Offer]]:
+def _offers(recommendation: Recommendation, traffic: Traffic, seconds: float) -> dict[str, list[ReplicaLoad]]:
     """Each run gets one replica's part of the load, at the replicas that its own policy needs."""
     if not ((load := traffic.load) and (choice := recommendation.choice)) or choice.replicas == math.inf:
         return {}
     plain = recommendation.plain.replicas
     return {
         run: [
-            Offer(
+            ReplicaLoad(
                 seconds,
                 load.requests_per_second and load.requests_per_second / count,
                 load.concurrency and math.ceil(load.concurrency / count),

@@ -14,7 +14,7 @@ from speccost.core.files import copy_file, write_text
 from speccost.core.provenance import here_and_now
 from speccost.core.record import Key
 from speccost.core.store import Stamp, find_stamp, read_stamp, read_table, write_table
-from speccost.measuring.block import Block
+from speccost.measuring.block import BlockRunner
 from speccost.measuring.history import History, trace_copy
 from speccost.measuring.ledger import Ledger
 from speccost.measuring.order import starts
@@ -59,7 +59,7 @@ def measure(job: Job) -> None:
         for sweep in job.study.sweeps
         if (work := request.work_of(sweep)).blocks[job.block - 1]
     ]
-    Block(ledgers, job.gpus, request.command("-R", "measure")).measure()
+    BlockRunner(ledgers, job.gpus, request.command("-R", "measure")).measure()
     for ledger in ledgers:
         sweep, own = ledger.sweep, outcomes.setdefault(ledger.sweep.place, {})
         for key, outcome in ledger.outcomes.items():

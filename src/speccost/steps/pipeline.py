@@ -75,9 +75,8 @@ class Pipeline:
         self.request = Request()
         self.stale: set[Path] = set()  # files to make, even if they are there
         self.blocks: dict[Path, int] = {}  # of the cells to measure
-        self.wanted: list[
-            Path
-        ] = []  # in a full run. A file that is not listed would not be made when it goes missing
+        # All the files of a full run. One that is not listed would not be made when it goes missing.
+        self.wanted: list[Path] = []
 
     @property
     def complete(self) -> list[Study]:
@@ -99,10 +98,8 @@ class Pipeline:
             for history in histories:
                 self._note_stale(history)
             request.complete += [] if any(history.waiting() for history in histories) else [study.name]
-        predictions = [
-            each for each in self.complete if cores and not (each.sweeps or tasks_of(each)[0].inputs)
-        ]
-        if alone := [each for each in predictions if stale_tasks(tasks_of(each), ())]:
+        predictions = [tasks_of(each) for each in self.complete if cores and not each.sweeps]
+        if alone := [own[-1].owner for own in predictions if not own[0].inputs and stale_tasks(own)]:
             with hold_cpu(alone=False):
                 make_all(alone, request, cores)
         tasks = all_tasks(self.complete, self.complete) if self.complete else []
@@ -114,20 +111,13 @@ class Pipeline:
 
     def _note_stale(self, history: History) -> None:
         sweep, work, waiting = history.sweep, self.request.work[history.sweep.place], set(history.waiting())
-        self.stale |= history.unsettled() | {
-            sweep.cell_path(Key.of(stem)) for block in work.blocks for stem in block
-        }
-        self.stale |= {
-            sweep.cell_path(Key.of(stem)) for stem, each in work.outcomes.items() if "failure" in each
-        }
+        named = [*work.outcomes, *(stem for block in work.blocks for stem in block)]
+        self.stale |= history.unsettled() | {sweep.path(f"cells/{stem}") for stem in named}
         self.stale |= {sweep.path("acceptance")} if work.traces else set()
         if any(work.blocks) or work.traces or not carries(sweep.path("sweep"), sweep.digest):
             self.stale.add(sweep.path("sweep"))
-        self.wanted += [
-            sweep.path("sweep"),
-            *(sweep.cell_path(key) for key in sweep.keys if key not in waiting),
-        ]
-        self.wanted += self.trace(sweep)
+        cells = (sweep.cell_path(key) for key in sweep.keys if key not in waiting)
+        self.wanted += [sweep.path("sweep"), *cells, *self.trace(sweep)]
 
     def _split(self, sweeps: Sequence[Sweep]) -> None:
         """Divides the cells by whole widths: a block for each GPU, or on a cluster for each width.
@@ -151,11 +141,8 @@ class Pipeline:
     def trace(self, sweep: Sweep) -> list[Path]:
         """Returns the trace, if there is one or this run can make it."""
         path, copy = sweep.path("acceptance"), trace_copy(sweep, sweep.trace_digest)
-        return (
-            [path]
-            if sweep.trace_file and (sweep.trace_depths or carries(path, sweep.trace_digest) or copy.exists())
-            else []
-        )
+        is_there = carries(path, sweep.trace_digest) or copy.exists()
+        return [path] if sweep.trace_file and (sweep.trace_depths or is_there) else []
 
     def gpus(self, sweep: Sweep, on_cluster: bool = False) -> int | None:
         """Returns how many GPUs a job needs: 0 for the whole CPU, and None for neither."""

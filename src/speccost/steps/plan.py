@@ -23,7 +23,6 @@ from speccost.exports import export_all
 from speccost.exports.context import Exporting
 from speccost.measuring.study import Study
 from speccost.planning.measured import MeasuredModel
-from speccost.planning.planner import Planner
 from speccost.planning.predicted import Power, PredictedModel
 from speccost.planning.roofline import RooflineModel, roofline_frame
 from speccost.planning.surface import CostSurface
@@ -81,42 +80,45 @@ def answer_files(recommendation: Recommendation) -> dict[str, Any]:
     return {"recommendation.json": f"{text}\n", "options.parquet": frames.options_frame(recommendation)}
 
 
-def plan(study: Study, request: Request) -> Outputs:
-    planner, (drafters, traffic) = Planner(study.settings.plan), drafters_of(study)
-    options = [option for drafter in drafters for option in options_of(drafter, traffic, planner)]
-    found = recommend(options, planner.settings)
-    schedule, by_context, remarks, rooflines, categories = list[frames.Row](), [], [], [], []
-    for drafter in drafters:
-        schedule += frames.plan_rows(
-            drafter, traffic.contexts, drafter.plan(traffic.contexts, planner), found
-        )
-        for table, share in zip(drafter.tables, traffic.shares.values(), strict=True):
-            decisions, context = drafter.plan({table.context: 1}, planner), table.context or None
-            rows = frames.plan_rows(drafter, {table.context: 1}, decisions, found)
-            by_context += [row | {"context": context, "share": share} for row in rows]
-            remarks += [
-                replace(each, context=context, draft=drafter.kind.drafter)
-                for own in decisions
-                for each in own.remarks
-            ]
-            rooflines.append(labelled(_roofline(drafter.kind, table), context, drafter.kind.drafter))
-            categories.append(category_gains(table.by_category, table.frame))
-    chosen = next(each for each in drafters if each.kind.drafter == found.plain.draft)
-    files = answer_files(found) | {
-        "plan.parquet": pl.DataFrame(by_context, frames.PLAN).drop("is_recommended"),
-        "schedule.parquet": pl.DataFrame(schedule, frames.PLAN).drop("context", "share"),
-        "categories.parquet": pl.concat(categories),
-        "roofline.parquet": pl.concat(rooflines),
-        "remarks.jsonl": "".join(f"{remark.to_json()}\n" for remark in remarks),
-        "options.json": json.dumps(_stored_options().dump_python(options)),
-        **{f"export/{name}": text for name, text in export_all(Exporting(found, chosen, traffic)).items()},
+def _by_variant(
+    drafter: DrafterCosts, table: CostTable, share: float, found: Recommendation
+) -> dict[str, Any]:
+    """Returns one variant's part of the files that hold every drafter and context."""
+    contexts: dict[float, float] = {table.context: 1.0}
+    context, draft = table.context or None, drafter.kind.drafter
+    rows = [row | {"context": context, "share": share} for row in frames.plan_rows(drafter, contexts, found)]
+    remarks = [
+        replace(each, context=context, draft=draft) for own in drafter.plan(contexts) for each in own.remarks
+    ]
+    return {
+        "plan.parquet": pl.DataFrame(rows, frames.PLAN).drop("is_recommended"),
+        "categories.parquet": category_gains(table.by_category, table.frame),
+        "roofline.parquet": labelled(_roofline(drafter.kind, table), context, draft),
+        "remarks.jsonl": "".join(f"{each.to_json()}\n" for each in remarks),
     }
+
+
+def plan(study: Study, request: Request) -> Outputs:
+    drafters, traffic = drafters_of(study)
+    options = [option for drafter in drafters for option in options_of(drafter, traffic)]
+    found = recommend(options, study.settings.plan)
+    parts = [
+        _by_variant(own, table, traffic.shares[table.context], found)
+        for own in drafters
+        for table in own.tables
+    ]
+    files = answer_files(found) | {"options.json": json.dumps(_stored_options().dump_python(options))}
+    for name in parts[0]:
+        files[name] = (pl.concat if name.endswith(".parquet") else "".join)(each[name] for each in parts)
+    schedule = [row for drafter in drafters for row in frames.plan_rows(drafter, traffic.contexts, found)]
+    files["schedule.parquet"] = pl.DataFrame(schedule, frames.PLAN).drop("context", "share")
+    chosen = next(each for each in drafters if each.kind.drafter == found.plain.draft)
+    files |= {f"export/{name}": text for name, text in export_all(Exporting(found, chosen, traffic)).items()}
     if study.load:
         files["capacity.parquet"] = frames.capacity_frame(found, options)
         files["latency.parquet"] = frames.latency_frame(options)
-    return Outputs(
-        files, chosen.tables[0].provenance.shared().model_dump() | {"config": config_of(chosen.kind)}
-    )
+    provenance = chosen.tables[0].provenance.shared().model_dump()
+    return Outputs(files, provenance | {"config": config_of(chosen.kind)})
 
 
 capacity = plan  # the same stage for a subject with a load, which has two more files

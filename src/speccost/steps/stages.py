@@ -35,12 +35,16 @@ class Summary(NamedTuple):
 
 
 class Stage(NamedTuple):
-    name: str  # of its rule, and of its function
-    module: str  # under speccost.steps, which is imported only when the stage runs
+    run: str  # a function under speccost.steps, whose module is imported only when the stage runs
     outputs: tuple[str, ...]  # in its owner's folder
     owners: Callable[[Study], Sequence[Any]]  # the variants of a subject, or the subject, that it runs for
     inputs: Callable[[Any], Iterable[Path | None]]
     settings: Callable[[Any], object] = lambda owner: None
+
+    @property
+    def name(self) -> str:
+        """The name of its rule."""
+        return self.run.partition(".")[2]
 
 
 def _cost_settings(sweep: Sweep) -> object:
@@ -70,52 +74,58 @@ def confirmation(study: Study) -> Stamp | None:
 
 STAGES = (
     Stage(
-        *("validate", "tables", ("records.parquet", "visits.parquet")),
+        "tables.validate",
+        outputs=("records.parquet", "visits.parquet"),
         owners=lambda study: study.sweeps,
         inputs=lambda sweep: sweep.cell_files.values(),
         settings=lambda sweep: (sweep.settings.energy, sweep.settings.energy_instrument, sweep.caveats),
     ),
     Stage(
-        *("distributions", "tables", ("distributions.parquet", "phases.parquet")),
+        "tables.distributions",
+        outputs=("distributions.parquet", "phases.parquet"),
         owners=lambda study: study.sweeps,
         inputs=lambda sweep: [sweep.path("records"), *sweep.cell_files.values()],
     ),
     Stage(
-        *("cost_table", "tables", COSTS),
+        "tables.cost_table",
+        outputs=COSTS,
         owners=lambda study: study.sweeps,
         inputs=lambda sweep: [sweep.path("records"), sweep.path("visits"), sweep.trace_file],
         settings=_cost_settings,
     ),
     Stage(
-        *("predict", "predict", COSTS),
+        "predict.predict",
+        outputs=COSTS,
         owners=lambda study: [] if study.sweeps else study.kinds,
         inputs=lambda kind: [kind.subject.power_from and RESULTS / kind.subject.power_from / COSTS[0]],
         settings=_prediction_settings,
     ),
     Stage(
-        *("combine", "tables", COSTS),
+        "tables.combine",
+        outputs=COSTS,
         owners=lambda study: [study] if study.kinds[0].variant else [],
         inputs=_cost_tables,
     ),
     Stage(
-        *("plan", "plan", PLANS),
+        "plan.plan",
+        outputs=PLANS,
         owners=lambda study: [] if study.load else [study],
         inputs=_cost_tables,
         settings=_plan_settings,
     ),
     Stage(
-        *("capacity", "plan", (*PLANS, "capacity.parquet", "latency.parquet")),
+        "plan.capacity",
+        outputs=(*PLANS, "capacity.parquet", "latency.parquet"),
         owners=lambda study: [study] if study.load else [],
         inputs=_cost_tables,
         settings=_plan_settings,
     ),
 )
 REPORT = Stage(
-    *("report", "report", (*ANSWER, "backends.parquet", "report.html")),
+    "report.report",
+    outputs=(*ANSWER, "backends.parquet", "report.html"),
     owners=lambda study: [],
-    inputs=lambda summary: [
-        path for study in summary.studies for task in tasks_of(study) for path in task.outputs
-    ],
+    inputs=lambda summary: [path for study in summary.studies for path in outputs_of(study)],
     settings=lambda summary: list(map(confirmation, summary.studies)),
 )
 
@@ -143,9 +153,8 @@ class Task:
 
     def digest(self, stamp_of: StampReader = find_stamp) -> str:
         stamps = [stamp_of(path) for path in self.inputs if path.suffix == ".parquet"]
-        return digest(
-            [code_digest(), self.stage.settings(self.owner), [each and content_of(each) for each in stamps]]
-        )
+        contents = [each and content_of(each) for each in stamps]
+        return digest([code_digest(), self.stage.settings(self.owner), contents])
 
     def is_current(self, stamp_of: StampReader) -> bool:
         """The Parquet files are written last. They carry the digest, and name the other files."""
@@ -159,15 +168,20 @@ def tasks_of(study: Study) -> list[Task]:
     return [Task(stage, owner) for stage in STAGES for owner in stage.owners(study)]
 
 
+def outputs_of(study: Study) -> list[Path]:
+    return [path for task in tasks_of(study) for path in task.outputs]
+
+
 def all_tasks(studies: Sequence[Study], summarised: Sequence[Study]) -> list[Task]:
     """Returns them in an order in which they can run. A prediction may take its power from a measured subject."""
-    tasks = [
-        task for study in sorted(studies, key=lambda study: not study.sweeps) for task in tasks_of(study)
+    measured_first = sorted(studies, key=lambda study: not study.sweeps)
+    return [
+        *(task for study in measured_first for task in tasks_of(study)),
+        Task(REPORT, Summary(summarised)),
     ]
-    return [*tasks, Task(REPORT, Summary(summarised))]
 
 
-def stale_tasks(tasks: Iterable[Task], unsettled: Collection[Path]) -> list[Task]:
+def stale_tasks(tasks: Iterable[Task], unsettled: Collection[Path] = ()) -> list[Task]:
     """Returns those whose files do not match what they are made from, or are made from a file that will change."""
     changing, stale, stamp_of = set(unsettled), [], cache(find_stamp)
     for task in tasks:

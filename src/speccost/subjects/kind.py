@@ -46,7 +46,7 @@ S = TypeVar("S", bound=BaseSubject)
 L = TypeVar("L", bound=LiveSubject)
 
 
-class Start(NamedTuple):
+class ProcessStart(NamedTuple):
     """One start of a subject, in a fresh process."""
 
     repeat: int
@@ -129,7 +129,7 @@ class CellKind(Kind[S]):
     def lease(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]: ...
 
     @abstractmethod
-    def open(self, start: Start, lease: Lease, logs: Path) -> AbstractContextManager[Bench]: ...
+    def open(self, start: ProcessStart, lease: Lease, logs: Path) -> AbstractContextManager[Bench]: ...
 
     @property
     @abstractmethod
@@ -200,7 +200,9 @@ class LiveKind(CellKind[L]):
     def is_narrowest(self, width: int) -> bool:
         return width == self.subject.grid(self.settings)[0][0]
 
-    def note_idle_power(self, visit: Visit, device: Device, start: Start, width: int, depth: int) -> None:
+    def note_idle_power(
+        self, visit: Visit, device: Device, start: ProcessStart, width: int, depth: int
+    ) -> None:
         """Measures idle power once in a sweep, after a visit that leaves the model loaded."""
         if start.repeat == start.visit == 1 and depth == 0 and self.is_narrowest(width):
             visit.result.telemetry.idle_w = idle_watts(device.sensors, self.settings.measure.idle_seconds)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from speccost.config.acceptance import Acceptance
-from speccost.config.section import MOST_WIDTH, Contexts, Drafter, Text, Whole
+from speccost.config.section import MOST_WIDTH, Contexts, DrafterName, Text, Whole
 from speccost.core.files import digest, fingerprint
 from speccost.devices.cards import Hardware
 from speccost.models import checkpoint
@@ -33,7 +33,7 @@ class PredictionSubject(LiveSubject):
     kind: Literal["prediction"]
     target: Text
     hardware: Hardware
-    draft: Drafter | None = None
+    draft: DrafterName | None = None
     context: Contexts | None = None
     acceptance: Acceptance | None = None
     tensor_parallel: Annotated[Whole, Field(ge=1, le=8)] = 1

@@ -17,9 +17,9 @@ from speccost.core.files import fingerprint
 from speccost.core.record import Samples, Visit
 from speccost.devices.cpu import own_processes
 from speccost.devices.device import Lease
-from speccost.subjects.kind import Bench, Start
+from speccost.subjects.kind import Bench, ProcessStart
 from speccost.subjects.local import LocalKind, LocalSubject, use
-from speccost.subjects.turns import Steps, Visitor
+from speccost.subjects.turns import PreparedStep, Visitor
 from speccost.timing.watchdog import Watchdog
 
 
@@ -73,7 +73,7 @@ class PythonKind(LocalKind[PythonSubject]):
         return factory
 
     @contextmanager
-    def open(self, start: Start, lease: Lease, logs: Path) -> Iterator[Bench]:
+    def open(self, start: ProcessStart, lease: Lease, logs: Path) -> Iterator[Bench]:
         device, measure = use(self.settings, lease, self.subject.threads), self.settings.measure
         with Watchdog(measure.timeout_seconds):
             factory = self._factory()
@@ -81,11 +81,11 @@ class PythonKind(LocalKind[PythonSubject]):
         folder, background = Path.cwd(), _background()
 
         def visit(width: int, depth: int, _: int) -> tuple[Visit, Samples]:
-            def make(depth: int) -> Steps:
+            def make(depth: int) -> PreparedStep:
                 os.chdir(folder)  # the call before may have left it
                 if not callable(step := factory(width, depth)):
                     raise Refusal(f"{self.subject.factory} must return a step function, not {step!r}")
-                return Steps(step)
+                return PreparedStep(step)
 
             visit, samples = Visitor(make, width, device, measure, self.rule(device), start).visit(depth)
             self.note_idle_power(visit, device, start, width, depth)

@@ -19,7 +19,7 @@ from speccost.core.files import digest, read_json
 from speccost.core.record import Key, Result, Samples, Visit
 from speccost.devices.device import Lease
 from speccost.devices.leases import GpuNeed
-from speccost.subjects.kind import Bench, CellKind, Start
+from speccost.subjects.kind import Bench, CellKind, ProcessStart
 
 MOST_FILES = 2000
 
@@ -166,7 +166,7 @@ class RecordsKind(CellKind[RecordsSubject]):
         return nullcontext(Lease())
 
     @contextmanager
-    def open(self, start: Start, lease: Lease, logs: Path) -> Iterator[Bench]:
+    def open(self, start: ProcessStart, lease: Lease, logs: Path) -> Iterator[Bench]:
         def visit(width: int, depth: int, _: int) -> tuple[Visit, Samples]:
             run = self.runs[depth, start.repeat]
             bench.setup, bench.run = run.setup, {"file": str(run.path), "recorded_at": run.recorded_at}

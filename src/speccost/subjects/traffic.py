@@ -21,7 +21,7 @@ from speccost.subjects.kind import LiveKind, LiveSubject
 from speccost.subjects.trials import Confirmed, Confirming
 from speccost.traffic import summary
 from speccost.traffic.fit import Fitted, Fitter
-from speccost.traffic.prompts import Prompt, Traffic, prompt_file, read_traffic, split_prompts
+from speccost.traffic.prompts import Prompt, PromptSample, prompt_file, read_traffic, split_prompts
 
 L = TypeVar("L", bound=LiveSubject)
 MOST_CUT_SHORT = 0.05  # of the answers, for their mean to stand for the traffic's
@@ -84,7 +84,7 @@ class TrafficKind(LiveKind[L]):
         return json.dumps(self.draft) if isinstance(self.draft, dict) else self.draft
 
     @property
-    def traffic(self) -> Traffic:
+    def traffic(self) -> PromptSample:
         return read_traffic(self._keys.prompts, self.settings.seed)
 
     def prompts(self, held_back: bool = False) -> list[Prompt]:

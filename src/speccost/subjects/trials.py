@@ -12,7 +12,7 @@ class Trial(NamedTuple):
     tokens: int
 
 
-class Offer(NamedTuple):
+class ReplicaLoad(NamedTuple):
     """One replica's part of a load."""
 
     seconds: float
@@ -22,7 +22,7 @@ class Offer(NamedTuple):
     output_tokens: int
 
 
-class Served(NamedTuple):
+class ServedRequest(NamedTuple):
     """One request of a load."""
 
     arrival_s: float
@@ -35,7 +35,7 @@ class Served(NamedTuple):
 class Confirming(NamedTuple):
     depths: dict[int, int]  # that are served at each width; none if nothing speculates
     shares: dict[int, float]  # of the traffic, by context
-    offers: dict[str, list[Offer]]  # by run
+    offers: dict[str, list[ReplicaLoad]]  # by run
     exports: Path
 
 
@@ -44,4 +44,6 @@ class Confirmed:
     ran: str  # what was run, or why nothing was
     # By width, depth and run: plain, plan or adaptive.
     trials: dict[tuple[int, int, str], list[Trial]] = field(default_factory=dict)
-    served: dict[tuple[str, Offer], list[Served] | str] = field(default_factory=dict)  # or what went wrong
+    served: dict[tuple[str, ReplicaLoad], list[ServedRequest] | str] = field(
+        default_factory=dict
+    )  # or what went wrong

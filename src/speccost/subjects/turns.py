@@ -19,7 +19,7 @@ from speccost.core.record import REFERENCE, Reading, Result, Samples, Telemetry,
 from speccost.devices.device import Device
 from speccost.devices.memory import release_memory
 from speccost.devices.meter import add_readings, open_meter, run_metered
-from speccost.subjects.kind import Start
+from speccost.subjects.kind import ProcessStart
 from speccost.subjects.local import add_joules, undisturbed
 from speccost.timing.interval import Pairs, block_sums, mean_margin, paired_margin, ratio_margin
 from speccost.timing.stages import StageTimings, synchronize_gpu
@@ -30,16 +30,16 @@ CPU_TURN_S = 0.02  # so that the other side's mark on the caches is a small part
 GPU_TURN_S = 0.1  # where no meter asks for more
 LEAST_TURNS = 4  # to judge the scatter between turns
 STALLED = 1.1  # times the median turn
-FIRST_START = Start(1, 1)
+FIRST_START = ProcessStart(1, 1)
 clock = time.perf_counter
 
 
 @dataclass(frozen=True)
-class Steps:
+class PreparedStep:
     """A step function that is set up at one width and depth, and what the measurement needs to know of it."""
 
     step: Callable[[StageTimings], int]
-    plain: Callable[[], "Steps"] | None = None  # the reference, where it can share this one's memory
+    plain: Callable[[], "PreparedStep"] | None = None  # the reference, where it can share this one's memory
     draft_alone: Callable[[], None] | None = None
     observe: Callable[[Telemetry], None] = lambda _: None  # adds what only the subject can see
     synchronizes: bool = False  # the step returns only when the device is done
@@ -78,7 +78,7 @@ class _Turn(NamedTuple):
 class _Side:
     """One of the two step functions that alternate, the cell's or its reference's, with its turns so far."""
 
-    steps: Steps
+    steps: PreparedStep
     depth: int
     peak_mib: float | None = None
     drafted: bool = False  # its first step had a draft stage
@@ -130,12 +130,12 @@ def _without_stalls(sides: list[_Side]) -> list[_Side]:
 class Visitor:
     """Measures cells of one width, each together with its k=0 reference."""
 
-    make: Callable[[int], Steps]  # at a depth
+    make: Callable[[int], PreparedStep]  # at a depth
     width: int
     device: Device
     settings: Measure
     rule: StoppingRule
-    start: Start = FIRST_START
+    start: ProcessStart = FIRST_START
 
     def visit(self, depth: int) -> tuple[Visit, Samples]:
         self._stages = StageTimings()
@@ -179,7 +179,7 @@ class Visitor:
                 samples.add_reference(more)
         return visit, samples
 
-    def _set_up(self, make: Callable[[], Steps], depth: int) -> _Side:
+    def _set_up(self, make: Callable[[], PreparedStep], depth: int) -> _Side:
         with self.device.peak_memory(is_timed=False) as peak:
             side = _Side(make(), depth)
             side.drafted = "draft" in self._step(side)[1]  # compiles

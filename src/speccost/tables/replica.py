@@ -7,7 +7,8 @@ import polars as pl
 
 from speccost.core.estimate import Estimate, columns
 from speccost.core.provenance import PrefillCost, Replica
-from speccost.core.record import Cell, Prefill
+from speccost.core.record import Cell, PrefillTiming
+from speccost.measuring.assemble import mean_of_known
 from speccost.timing.scatter import Sample, Scatter
 
 FIGURES = ("ms", "ms_low", "ms_high", "stall_ms", "joules")
@@ -22,13 +23,8 @@ SCHEMA = pl.Schema(
 )
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
 def _prefill(cells: Sequence[Cell], instrument: str | None) -> list[PrefillCost]:
-    seen: dict[tuple[bool, int], list[tuple[str, Prefill]]] = {}
+    seen: dict[tuple[bool, int], list[tuple[str, PrefillTiming]]] = {}
     for cell in cells:
         for visit in cell.visits:
             for each in visit.prefill or []:
@@ -40,8 +36,8 @@ def _prefill(cells: Sequence[Cell], instrument: str | None) -> list[PrefillCost]
             tokens=round(fmean(each.tokens for _, each in found)),
             is_drafting=at[0],
             ms=fmean(each.ms for _, each in found),
-            stall_ms=_mean([each.stall_ms for _, each in found]),
-            joules=_mean([each.joules.get(instrument or "") for _, each in found]),
+            stall_ms=mean_of_known([each.stall_ms for _, each in found]),
+            joules=mean_of_known([each.joules.get(instrument or "") for _, each in found]),
             spread=scatter.margin(samples[at]),
         )
         for at, found in sorted(seen.items())

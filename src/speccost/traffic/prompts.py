@@ -21,7 +21,7 @@ from speccost.core.files import digest, replacing
 from speccost.traffic.chats import NO_TEXT, Messages, Unusable
 from speccost.traffic.request import Prompt, ignored_settings, prompt_of, request_of
 
-__all__ = ["Messages", "Prompt", "Skipped", "Traffic", "prompt_file", "read_traffic", "split_prompts"]
+__all__ = ["Messages", "Prompt", "PromptSample", "Skipped", "prompt_file", "read_traffic", "split_prompts"]
 
 SHIPPED = Path(__file__).with_name("prompts.txt")
 CACHE = Path(".snakemake/speccost")  # keeps a large file's sample for the other processes of a run
@@ -41,7 +41,7 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class PromptSample:
     path: Path
     unit: str  # what Prompt.row counts: "line" or "row"
     prompts: list[Prompt]  # the sample, in file order
@@ -54,7 +54,7 @@ def prompt_file(given: str | None) -> Path:
     return Path(given).expanduser() if given else SHIPPED
 
 
-def read_traffic(given: str | None, seed: int = 0) -> Traffic:
+def read_traffic(given: str | None, seed: int = 0) -> PromptSample:
     path = prompt_file(given)
     try:
         status = path.stat()
@@ -69,10 +69,10 @@ def read_traffic(given: str | None, seed: int = 0) -> Traffic:
 
 
 @lru_cache(maxsize=4)
-def _cached_sample(path: Path, seed: int, key: str, size: int) -> Traffic:
+def _cached_sample(path: Path, seed: int, key: str, size: int) -> PromptSample:
     if size <= LARGEST_UNCACHED_BYTES:
         return _sample(path, seed)
-    adapter, entry = TypeAdapter(Traffic), CACHE / f"prompts-{digest(str(path.resolve()))}"
+    adapter, entry = TypeAdapter(PromptSample), CACHE / f"prompts-{digest(str(path.resolve()))}"
     with suppress(OSError, ValueError), entry.open("rb") as file:
         if file.readline() == f"{key}\n".encode():
             return replace(adapter.validate_json(file.read()), path=path)
@@ -84,7 +84,7 @@ def _cached_sample(path: Path, seed: int, key: str, size: int) -> Traffic:
     return traffic
 
 
-def _sample(path: Path, seed: int) -> Traffic:
+def _sample(path: Path, seed: int) -> PromptSample:
     from speccost.traffic.formats import open_rows
 
     heap: list[tuple[float, int, Prompt, set[str]]] = []  # ranks are negated: the highest pops first
@@ -113,7 +113,7 @@ def _sample(path: Path, seed: int) -> Traffic:
         raise Refusal(_why_unusable(path, unit, usable, skipped))
     prompts = sorted((prompt for _, _, prompt, _ in heap), key=lambda prompt: prompt.row)
     ignored = sorted({name for *_, names in heap for name in names})
-    return Traffic(path, unit, prompts, usable, skipped, ignored)
+    return PromptSample(path, unit, prompts, usable, skipped, ignored)
 
 
 def _why_unusable(path: Path, unit: str, usable: int, skipped: dict[str, Skipped]) -> str:

@@ -6,7 +6,7 @@ from statistics import median
 
 from speccost.config.sampling import GREEDY, Sampling
 from speccost.traffic.fit import USUAL_ANSWER, Fitted
-from speccost.traffic.prompts import NAMED_ROWS, SHIPPED, Prompt, Skipped, Traffic
+from speccost.traffic.prompts import NAMED_ROWS, SHIPPED, Prompt, PromptSample, Skipped
 
 LEAST_CONTEXT = 256
 BYTES_A_TOKEN = 4
@@ -74,7 +74,7 @@ def describe_sampling(prompts: Sequence[Prompt]) -> str:
     return f"each request's own ({'; '.join([*shares, *more])}), with step costs measured at {usual_sampling(prompts)}"
 
 
-def describe_file(traffic: Traffic) -> str:
+def describe_file(traffic: PromptSample) -> str:
     if traffic.path == SHIPPED:
         return f"the {traffic.usable} shipped ones, not your own traffic"
     sampled = f"a sample of {len(traffic.prompts):,} of " if len(traffic.prompts) < traffic.usable else ""
@@ -88,7 +88,7 @@ def describe_fit(used: Sequence[Fitted], is_fitted: bool, mean_tokens: float | N
     return f"from {said}" + (f", in sequences of about {mean_tokens:,.0f} tokens" if mean_tokens else "")
 
 
-def remarks_on(traffic: Traffic, skipped_later: dict[str, list[int]]) -> list[str]:
+def remarks_on(traffic: PromptSample, skipped_later: dict[str, list[int]]) -> list[str]:
     """Return notes on skipped rows and ignored settings. `skipped_later` has the rows that the model refused."""
     skipped = dict(traffic.skipped)
     for cause, rows in list(skipped_later.items())[:MOST_CAUSES]:

@@ -33,13 +33,13 @@ from speccost.subjects.engine.answers import Answerer, EncodedPrompt, batches, d
 from speccost.subjects.engine.keys import EngineSubject
 from speccost.subjects.engine.lineup import Lineup
 from speccost.subjects.engine.prefill import time_prefill
-from speccost.subjects.kind import Bench, CellKind, Start
+from speccost.subjects.kind import Bench, CellKind, ProcessStart
 from speccost.subjects.local import LocalKind, use
 from speccost.subjects.prefill import prompt_lengths
 from speccost.subjects.server.vllm import Vllm
 from speccost.subjects.traffic import TRAFFIC_KEYS, Trace, TrafficKind
 from speccost.subjects.trials import Confirmed, Confirming
-from speccost.subjects.turns import Steps, Visitor, noticing_memory
+from speccost.subjects.turns import PreparedStep, Visitor, noticing_memory
 from speccost.timing.watchdog import Watchdog
 from speccost.traffic.filler import filler
 from speccost.traffic.fit import Fitted, Fitter, category_shares, topping_up
@@ -237,7 +237,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         return self.settings.measure.prefill and self.is_narrowest(width) and depth in self.depths[:2]
 
     @contextmanager
-    def open(self, start: Start, lease: Lease, logs: Path) -> Iterator[Bench]:
+    def open(self, start: ProcessStart, lease: Lease, logs: Path) -> Iterator[Bench]:
         device, measure, sampling = self._device(lease, logs), self.settings.measure, self.cost_sampling
         session: Session | None = None
         openings = Opening(), Opening()
@@ -247,7 +247,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
             f"{self.settings.seed} {start.repeat} {start.visit}"  # so that intervals cover the text too
         )
 
-        def steps(runner: Decoder | Circuit) -> Steps:
+        def steps(runner: Decoder | Circuit) -> PreparedStep:
             decoder = runner.decoder if isinstance(runner, Circuit) else runner
 
             def observe(telemetry: Telemetry) -> None:
@@ -256,7 +256,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
                     runner.mean_context,
                 )
 
-            return Steps(
+            return PreparedStep(
                 lambda stages: int(runner.step(stages if measure.phases else None)[:, 0].sum()),
                 plain=lambda: steps(runner.plain()),
                 draft_alone=decoder.draft_alone if decoder.depth else None,
@@ -277,7 +277,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
                 release_memory()
                 gc.freeze()
 
-            def make(depth: int) -> Steps:
+            def make(depth: int) -> PreparedStep:
                 draws = [draw_of(sampling, self.settings.seed, index) for index in range(width)]
                 if not self._moves_on:
                     texts = sequences.alike(self._pool(context), width, context, self.settings.seed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from speccost.config.settings import Measure
-from speccost.core.record import Prefill
+from speccost.core.record import PrefillTiming
 from speccost.devices.device import Device
 from speccost.devices.meter import joules_over
 from speccost.engine.batch import Batch
@@ -16,7 +16,7 @@ from speccost.subjects.prefill import repeated
 from speccost.timing.watchdog import Watchdog
 
 
-def time_prefill(session: Session, prompt: Sequence[int], device: Device, settings: Measure) -> Prefill:
+def time_prefill(session: Session, prompt: Sequence[int], device: Device, settings: Measure) -> PrefillTiming:
     """Time one prompt's prefill. The first token's pass is no part of `stall_ms`: a batch runs it as a step."""
     ops, capacity = session.ops, len(prompt) + 1
     batch, target = Batch(ops, [prompt], [len(prompt)], capacity), Model(ops, session.target, 1, capacity, 1)
@@ -34,6 +34,6 @@ def time_prefill(session: Session, prompt: Sequence[int], device: Device, settin
     with Watchdog(settings.timeout_seconds) as watchdog:
         times, readings = repeated(once, device, settings)
     stall_ms, ms = map(median, zip(*times, strict=True))
-    return Prefill(
+    return PrefillTiming(
         length=len(prompt), tokens=len(prompt), ms=ms, stall_ms=stall_ms, joules=joules_over(readings, ms)
     )

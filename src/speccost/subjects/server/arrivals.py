@@ -13,14 +13,14 @@ from speccost.core.errors import Refusal
 from speccost.subjects.server.session import Server
 from speccost.subjects.server.streams import CHAT, ENDED, TEXT
 from speccost.subjects.server.workload import Workload, fresh
-from speccost.subjects.trials import Offer, Served
+from speccost.subjects.trials import ReplicaLoad, ServedRequest
 from speccost.traffic.fit import Fitted
 
 MOST_OPEN = 4096
 USAGE = re.compile(rb'"usage":\s*\{')
 
 
-def _request(workload: Workload, each: Fitted, epoch: float) -> Served:
+def _request(workload: Workload, each: Fitted, epoch: float) -> ServedRequest:
     # The few prompts come round again, and a prefix cache would know them.
     first, *rest = each.prompt.messages
     opening = first | {"content": fresh(first["content"] or "")}
@@ -41,17 +41,19 @@ def _request(workload: Workload, each: Fitted, epoch: float) -> Served:
         raise Refusal("the server's reply under load has no `usage`, so its tokens cannot be counted")
     tokens = usage["completion_tokens"]
     ms_per_token = (times[-1] - times[0]) * 1e3 / (tokens - 1) if tokens > 1 else None
-    return Served(began - epoch, usage["prompt_tokens"], tokens, (times[0] - began) * 1e3, ms_per_token)
+    return ServedRequest(
+        began - epoch, usage["prompt_tokens"], tokens, (times[0] - began) * 1e3, ms_per_token
+    )
 
 
-def serve_load(server: Server, prompts: Sequence[Fitted], offer: Offer) -> list[Served]:
+def serve_load(server: Server, prompts: Sequence[Fitted], offer: ReplicaLoad) -> list[ServedRequest]:
     """Return the requests' timings in order of arrival. Those still running at the end are waited for."""
     epoch, turns = time.perf_counter(), count()
 
-    def request() -> Served:
+    def request() -> ServedRequest:
         return _request(server.workload, prompts[next(turns) % len(prompts)], epoch)
 
-    def client() -> list[Served]:
+    def client() -> list[ServedRequest]:
         served = [request()]
         while time.perf_counter() - epoch < offer.seconds:
             served.append(request())

@@ -13,7 +13,7 @@ from speccost.subjects.server.batch import Edge, running
 from speccost.subjects.server.session import Server
 from speccost.subjects.server.streams import CHAT
 from speccost.subjects.traffic import TrafficKind
-from speccost.subjects.trials import Confirmed, Confirming, Offer, Trial
+from speccost.subjects.trials import Confirmed, Confirming, ReplicaLoad, Trial
 from speccost.traffic.fit import USUAL_ANSWER, Fitted
 from speccost.traffic.loops import loop_start
 
@@ -111,7 +111,7 @@ class Trier:
         for offer in self._asked.offers.get(name, []):
             self._load(server, name, offer)
 
-    def _load(self, server: Server, name: str, offer: Offer) -> None:
+    def _load(self, server: Server, name: str, offer: ReplicaLoad) -> None:
         try:
             if not (prompts := self._prompts_of(server, offer.input_tokens, offer.output_tokens)):
                 raise Refusal("the server rejected every prompt at the load's length")

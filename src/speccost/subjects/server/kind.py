@@ -21,7 +21,7 @@ from speccost.devices.leases import GpuNeed, lease_cpu, lease_gpus
 from speccost.devices.locks import hold
 from speccost.models.experts import may_have_experts
 from speccost.subjects.capabilities import Capabilities
-from speccost.subjects.kind import Bench, CellKind, Start
+from speccost.subjects.kind import Bench, CellKind, ProcessStart
 from speccost.subjects.local import check_machine, lease_alone, undisturbed
 from speccost.subjects.server.answers import count_acceptance, fitter_of
 from speccost.subjects.server.batch import WrongDepth
@@ -248,7 +248,7 @@ class ServerKind(TrafficKind[ServerSubject]):
             yield server
 
     @contextmanager
-    def open(self, start: Start, lease: Lease, logs: Path) -> Iterator[Bench]:
+    def open(self, start: ProcessStart, lease: Lease, logs: Path) -> Iterator[Bench]:
         name = "zero_tier" if start.depth == ZERO_TIER else f"k{start.depth}"
         log = self._log(logs, f"{name}_r{start.repeat}", is_drafting=bool(start.depth))
         with self._at_depth(start.depth or 0, lease, log, start.is_again) as started:

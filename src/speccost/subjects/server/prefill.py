@@ -13,7 +13,7 @@ from statistics import fmean, median
 
 from speccost.config.settings import Measure
 from speccost.core.errors import Infeasible
-from speccost.core.record import Prefill
+from speccost.core.record import PrefillTiming
 from speccost.devices.meter import joules_over
 from speccost.subjects.prefill import WINDOW_S, prompt_lengths, repeated
 from speccost.subjects.server.batch import StreamsEnded, running
@@ -54,12 +54,12 @@ def _stall_ms(server: Server, length: int, depth: int, seconds: float) -> float:
     return max(busy_s - steps * step_s, 0) / prompts * 1e3
 
 
-def time_prefills(server: Server, depth: int, settings: Measure) -> list[Prefill]:
+def time_prefills(server: Server, depth: int, settings: Measure) -> list[PrefillTiming]:
     found, seconds = [], min(WINDOW_S, settings.max_seconds or WINDOW_S)
     for length in prompt_lengths(server.workload.context):
         answers, readings = repeated(partial(_ask, server, length), server.device, settings)
         ms, tokens = map(median, zip(*answers, strict=True))
-        found.append(Prefill(length=length, tokens=tokens, ms=ms, joules=joules_over(readings, ms)))
+        found.append(PrefillTiming(length=length, tokens=tokens, ms=ms, joules=joules_over(readings, ms)))
         if server.described.slots != 1:
             with suppress(StreamsEnded, Infeasible):  # no room for both
                 found[-1].stall_ms = _stall_ms(server, length, depth, seconds)
