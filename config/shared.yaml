@@ -10,6 +10,7 @@
 repeats: 1  # more narrow the intervals
 energy: auto  # auto, required or off
 search: full  # pruned skips the cells that cannot win
+keep_text: false  # true lets text that may quote your prompts into results/ and logs/
 
 measure:
   precision: 0.01  # a cell's windows close once its ratio to k=0 is this steady,

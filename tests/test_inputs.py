@@ -79,6 +79,10 @@ def test_spellings_that_mean_the_same():
         ({"load": {"concurrency": 1, "gpu_hour_price": 1e308}}, "gpu_hour_price: must be at most"),
         ({"measure": {"timeout_seconds": 1e-300}}, "timeout_seconds: must be at least"),
         ({"plan": {"objective": {"latency": 1e308, "stall": 1e308}}}, "latency: must be at most"),
+        (
+            {"subjects": [ENGINE | {"hardware": {"name": "x", "bandwidth_gb_s": 1e-300, "tflops": 1}}]},
+            "bandwidth_gb_s: must be at least 0.001",
+        ),
         ({"plan": {"budget": 10**30}}, "budget: must be at most"),
         ({"widths": []}, "widths: must not be empty"),
         ({"widths": [0]}, "widths[0]: must be at least 1, not 0"),
@@ -131,7 +135,7 @@ def test_a_mangled_config_is_read_or_refused(data, value):
 
 def test_shipped_and_documented_configs_are_valid(read):
     texts = [file.read_text() for file in (ROOT / "config").glob("*.yaml")]
-    pages = [ROOT / "README.md", ROOT / "config/README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "config/README.md", *ROOT.glob("docs/**/*.md")]
     texts += [block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
     assert len(texts) > 10
     for text in texts:

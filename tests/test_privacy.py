@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -13,6 +14,7 @@ from support.servers import STAND_IN, free_port, serving, subject_of
 from speccost.config.sampling import GREEDY
 from speccost.core.children import drop_output, start_kept
 from speccost.core.errors import Refusal
+from speccost.subjects.engine.answers import trace_table
 from speccost.subjects.server import arrivals
 from speccost.subjects.server.client import Client
 from speccost.subjects.server.streams import CHAT, streaming
@@ -158,3 +160,10 @@ def test_a_refused_prompt_file_is_not_quoted(tmp_path, name, content):
     with pytest.raises(Refusal) as refused:
         read_traffic(str(file))
     assert MARKER not in str(refused.value)
+
+
+@pytest.mark.parametrize(("keep_text", "tokens"), [(False, [None, None]), (True, [5, 6])])
+def test_the_engines_answers_are_stored_only_with_keep_text(keep_text, tokens):
+    request = SimpleNamespace(fitted=SimpleNamespace(prompt=SimpleNamespace(row=1, category=None)))
+    table = trace_table([(request, [5, 6], [1, 0])], {None: 1}, None, keep_text)
+    assert table["token"].to_pylist() == tokens and table["run"].to_pylist() == [1, 0]

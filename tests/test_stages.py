@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import yaml
+from support.project import ROOT
 from support.stored import LOAD, SERVER, Truth, store
 from test_recommend import PREDICTED
 
@@ -75,6 +77,13 @@ def test_a_change_to_speccost_makes_its_tables_stale_and_keeps_its_cells(built, 
     monkeypatch.setattr(stages, "code_digest", lambda: "another release")
     assert stale() == EVERY_STAGE
     assert pending_work(History(built), Targets()).blocks == [[]]
+
+
+def test_the_cells_of_an_earlier_release_stay_current(here):
+    shutil.copytree(ROOT / "tests/data/format-2-steps", here, dirs_exist_ok=True)
+    (study,) = studies_of(parse_config(yaml.safe_load((here / "config.yaml").read_text())).kinds())
+    assert pending_work(History(study.sweeps[0]), Targets()).blocks == [[]]
+    assert build([study], Request())
 
 
 def test_the_code_digest_covers_every_file_that_makes_a_table(tmp_path, monkeypatch):

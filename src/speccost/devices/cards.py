@@ -13,7 +13,7 @@ MI300X        github.com/alpharomercoma/MI300X-vs-H200, which has H200's FP8 too
 Other FP8 rates are twice the 16-bit one. Cards without NVLink have their PCIe slot's rate.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, model_validator
 
@@ -47,14 +47,17 @@ CARDS = {
 }
 
 
+Figure = Annotated[Real, Field(ge=1e-3, le=1e9)]  # outside these bounds, a step's time can overflow
+
+
 class Hardware(Section):
     name: Text
-    bandwidth_gb_s: Real = Field(gt=0)
-    tflops: Real = Field(gt=0)
-    memory_gib: Real | None = Field(None, gt=0)
-    fp8_tflops: Real | None = Field(None, gt=0)
-    fp4_tflops: Real | None = Field(None, gt=0)
-    link_gb_s: Real | None = Field(None, gt=0)
+    bandwidth_gb_s: Figure
+    tflops: Figure
+    memory_gib: Figure | None = None
+    fp8_tflops: Figure | None = None
+    fp4_tflops: Figure | None = None
+    link_gb_s: Figure | None = None
 
     @model_validator(mode="wrap")
     @classmethod

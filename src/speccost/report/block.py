@@ -84,7 +84,7 @@ def _break_even(point: BreakEven, is_given: bool) -> str:
     n, k, needed, length = point
     if needed > k + 1:
         return f"At batch size {n}, a step at k={k} costs {needed:.2f} plain ones, so no acceptance makes it pay."
-    source = "You gave" if is_given else "It measured"
+    source = "What you gave implies" if is_given else "The measured one is"
     return f"At batch size {n}, k={k} pays at an acceptance length above {needed:.2f}. {source} {length:.2f}."
 
 
