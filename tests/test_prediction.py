@@ -68,7 +68,7 @@ def test_a_block_drafters_cost_barely_moves_with_depth():
     assert block.draft_ms(1, 15) < 1.1 * block.draft_ms(1, 3) and chain.draft_ms(1, 15) > 4 * chain.draft_ms(
         1, 3
     )
-    assert 0 == block.draft_share(1, 0) < block.draft_share(1, 15) < 0.25
+    assert 0 == block.draft_ms(1, 0) < block.draft_ms(1, 15) < 0.25 * block.step_ms(1, 15)
 
 
 def test_drafts_cost_experts_more_at_one_sequence():
@@ -114,7 +114,7 @@ def test_the_replica_holds_what_fits(tmp_path):
         ({"quantization": "int8"}, "'int4'"),
         ({"kv_cache": "int4"}, "kv_cache: "),
         ({"server": "ollama"}, "'sglang'"),
-        ({"context": 50_000}, "Set it to 40,960 or less"),
+        ({"context": 50_000}, "requests, to 40,960 tokens"),
         ({"acceptance": {"mean_length": 5, "depth": 3}}, "at most 4 tokens"),
         ({"acceptance": [0.8, 0.55, 0.35]}, "look cumulative"),
     ],

@@ -311,3 +311,60 @@ def test_compare_tells_two_predictions_apart(decide, here, capsys):
     assert compare(["results/s", "results/same", "--check"]) == 0
     assert compare(["results/s", "results/other", "--check"]) == 1
     assert json.loads((here / "results/same/recommendation.json").read_text())["subject"] == "same"
+
+
+def test_subjects_that_share_a_k0_say_that_their_figures_hold_drift(decide):
+    def truth(kind):
+        return Truth(drift=1.25, rate=0.8) if kind.name == "s" else Truth(rate=0.6)
+
+    found = decide(SERVER | {"draft": "ngram"}, SERVER | {"name": "t"}, truth=truth, load=LOAD)
+    assert found["subject"] == "s" and "t looks better only by drift" in found.block
+
+
+def test_a_missing_price_leaves_the_ranking_open(decide):
+    priced = PREDICTED | {"name": "priced", "load": README_LOAD | {"gpu_hour_price": 9}}
+    found = decide(priced, PREDICTED, load=README_LOAD)
+    assert found["verdict"] == "inconclusive" and "The cost of s is not known" in found["doubts"][0]
+
+
+def test_a_schedule_that_ends_with_the_table_says_so(decide):
+    assert "still pays at batch size 2, the largest" in decide(SERVER, widths=[1, 2]).block
+    assert "still pays" not in decide(SERVER, truth=Truth(fading)).block
+
+
+def test_an_objective_that_was_not_measured_leaves_a_saving_inconclusive(decide):
+    found = decide(LLAMA | {"hardware": "h200"}, load=README_LOAD, plan={"objective": "energy"})
+    assert (found["verdict"], found["gpus"]) == ("inconclusive", 2) and "weighs energy" in found["doubts"][0]
+
+
+def test_a_tolerance_that_cannot_be_checked_is_not_called_infeasible(decide):
+    plan, load = {"tolerance": {"energy": 0.05}}, LOAD | {"ms_per_token": 15}
+    found = decide(SERVER, truth=Truth(watts=None), load=load, plan=plan)
+    assert (found["verdict"], found["policy"]) == ("inconclusive", None) and "joules" in found["doubts"][0]
+
+
+def test_an_inconclusive_subject_that_may_be_better_is_named(decide):
+    open_ = LLAMA | {"name": "open", "hardware": "h200", "server": "sglang", "draft": "ngram"}
+    weak = LLAMA | {"hardware": "h200", "acceptance": {"mean_length": 1.5, "depth": 3}}
+    found = decide(open_, weak, widths=[1, 16, 256])
+    assert found["verdict"] == "inconclusive" and found["doubts"][0].startswith("open may be better")
+
+
+def test_subjects_within_each_others_noise_are_a_close_call_with_no_load(decide):
+    def close_calls(rate):
+        subjects = SERVER, SERVER | {"name": "t", "draft": "ngram"}
+        rates = {"s": 0.7, "t": rate}
+        return decide(*subjects, truth=lambda kind: Truth(rate=rates[kind.name], wobble=0.02))["close_calls"]
+
+    assert "t" in close_calls(0.69) and "t" not in close_calls(0.3)
+
+
+def test_a_gain_that_needs_more_replicas_is_no_doubt_and_says_why(decide):
+    truth = Truth(lambda n, k, context: None if k and n > 4 else usual_ms(n, k, context))
+    found = decide(SERVER, truth=truth, load=LOAD)
+    assert found["verdict"] == "off" and "repeats" not in found.block and "pays" not in found.block
+
+
+def test_a_faster_depth_that_the_objective_rejects_is_not_said_to_pay(decide):
+    block = decide(SERVER, plan={"objective": "stall"}).block
+    assert "Why not mtp at k=3? At batch size 1, " in block and "pays" not in block

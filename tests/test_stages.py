@@ -34,7 +34,10 @@ def built(here):
 def stale(config=CONFIG):
     studies = studies_of(parse_config(config).kinds())
     unsettled = {path for study in studies for sweep in study.sweeps for path in History(sweep).unsettled()}
-    return [task.stage.name for task in stages.stale_tasks(stages.all_tasks(studies, studies), unsettled)]
+    return [
+        task.stage.name
+        for task in stages.stale_tasks(stages.all_tasks(studies, stages.Summary(studies)), unsettled)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +143,10 @@ def test_a_failing_prediction_hides_no_other_and_leaves_no_old_export(here, caps
     )
     assert (here / "results/second/export/serve.sh").read_text() != before
     assert '"subject": "second"' in (here / "results/recommendation.json").read_text()
+    for file in ("recommendation.json", "report.html"):
+        assert all(
+            said in (here / "results" / file).read_text() for said in ("No table for first", "inconclusive")
+        )
 
 
 @pytest.mark.parametrize("context", [1024, None])

@@ -103,6 +103,7 @@ class Truth:
         )
         depths = [[k, 0] for k in sweep.depths]
         provenance = {"basis": sweep.trace_basis, "depths": depths, "conditions": conditions.model_dump()}
+        provenance["rate"] = self.rate  # in place of the time, which tells one real trace from another
         return pa.Table.from_pylist(rows, COUNTS), Stamp(sweep.trace_digest, provenance)
 
 

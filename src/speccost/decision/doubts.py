@@ -35,9 +35,25 @@ def on_the_edge(choice: Option, options: Sequence[Option]) -> list[str]:
     ]
 
 
+def past_the_widest(choice: Option) -> Iterator[str]:
+    """With no load, says so if speculation still pays where the table ends."""
+    if choice.depths[widest := max(choice.depths)]:
+        then = "The schedule turns it off past that" if choice.policy == SCHEDULE else "It may lose past that"
+        yield (
+            f"Speculation still pays at batch size {widest}, the largest in the table. {then}, where nothing is "
+            "known. If you serve larger batches, add them to `widths`."
+        )
+
+
+def _fewest(option: Option) -> float:
+    """Returns the replicas that it needs at the good end of its interval."""
+    count = option.capacity and option.capacity.replicas
+    return count.low or count.value if count else math.inf
+
+
 def against_off(off: Option, rivals: Sequence[Option], planner: Planner) -> Iterator[str]:
     """Says why speculation may pay after all. The rivals are those that the server can run."""
-    if sized := [each.against_off for each in rivals if each.against_off]:
+    if sized := [each.against_off for each in rivals if each.against_off and _fewest(each) <= off.replicas]:
         if doubt := planner.doubt(sized, PLAIN):
             yield f"Under this load, {doubt}."
         elif fewer := [each for each in rivals if each.replicas < off.replicas]:
@@ -103,14 +119,35 @@ def close_calls(choice: Option, off: Option, rivals: Sequence[Option], planner: 
 
 def is_close(choice: Option, rival: Option) -> bool:
     """Says whether another subject costs no more than the choice, at the good end of its own interval."""
-    priced, count = is_priced([choice.scenario, rival.scenario]), rival.capacity and rival.capacity.replicas
-    least = (count.low or count.value) * rival.scenario.replica_price(priced) if count else math.inf
+    priced = is_priced([choice.scenario, rival.scenario])
+    least = _fewest(rival) * rival.scenario.replica_price(priced)
     return least <= choice.replicas * choice.scenario.replica_price(priced) < math.inf
 
 
+def on_prices(options: Sequence[Option]) -> Iterator[str]:
+    unpriced = [each.scenario.name for each in options if not is_priced([each.scenario])]
+    if 0 < len(unpriced) < len(options):
+        yield (
+            f"The cost of {listed(unpriced)} is not known, so the ranking counts GPUs and ignores every price. "
+            "Give each subject a gpu_hour_price above 0."
+        )
+
+
 def left_out_of_ranking(options: Sequence[Option]) -> Iterator[str]:
+    """Takes the subjects' winners, with the best first."""
     scenarios = [each.scenario for each in options]
-    if len({each.hardware for each in scenarios}) > 1 and not is_priced(scenarios):
+    if len({each.hardware for each in scenarios}) > 1 and not any(is_priced([each]) for each in scenarios):
         yield "The ranking counts every GPU alike. To rank by cost, give each subject a load with gpu_hour_price."
     if len({(each.model, each.quantization) for each in scenarios}) > 1:
         yield "The subjects differ in model or format, and the quality of their answers is not compared."
+    alike = [each for each in options[1:] if each.scenario.baseline == scenarios[0].baseline]
+    if better := [each.scenario.name for each in alike if _as_shown(each) < _as_shown(options[0])]:
+        yield (
+            f"{listed(better)} looks better only by drift. Its k=0 is that of {scenarios[0].name}, and was measured "
+            "to be faster. For figures without drift, give one subject a list in `draft`."
+        )
+
+
+def _as_shown(option: Option) -> tuple[float, float]:
+    candidate = option.loaded or option.over(option.by_width)
+    return option.replicas, candidate.metrics.get("latency", math.inf)

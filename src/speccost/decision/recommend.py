@@ -92,20 +92,28 @@ def _shortfall(option: Option, off: Option, fewest: float, planner: Planner) -> 
         is_tolerable = planner.settings.tolerance.keys() <= option.against_off.metrics.keys()
         if is_bounded and is_needed and is_tolerable and reason == Reason.NO_IMPROVEMENT:
             return None
-        return None if reason == Reason.COMMITTED else f"Under this load: {detail}."
+        return None if reason == Reason.COMMITTED else f"Under this load, {detail}."
     if option.policy == SCHEDULE:
         contest = planner.contest(option.over(option.by_width), plain := off.over(option.by_width), plain)
         return None if contest.is_clear_gain else "It loses as much in its tier of 0 as it gains elsewhere."
     for n, plain in off.by_width.items():
         reason, detail = planner.judge(option.by_width[n], plain, plain)
         if reason != Reason.COMMITTED:
-            return f"At batch size {n}: {detail}."
+            return f"At batch size {n}, {detail}."
     return None
 
 
 def _for_subject(options: list[Option], planner: Planner) -> Recommendation:
     offs = {each.draft: each for each in options if each.policy == OFF}
-    first = min(offs.values(), key=lambda each: (bool(each.ruled_out), each.replicas))
+    # No speculation is shown beside the drafter that comes nearest to paying.
+    first = min(
+        offs.values(),
+        key=lambda own: (
+            bool(own.ruled_out),
+            own.replicas,
+            own.break_even.share if own.break_even else math.inf,
+        ),
+    )
     judged = [
         replace(each, ruled_out=each.ruled_out or _shortfall(each, offs[each.draft], first.replicas, planner))
         for each in options
@@ -113,12 +121,13 @@ def _for_subject(options: list[Option], planner: Planner) -> Recommendation:
     ]
     running = [each for each in judged if not each.ruled_out] or ([] if first.ruled_out else [first])
     if not running:
-        unmeasured = (
-            each for each in (first, *judged) if each.capacity and each.capacity.limited_by == "cells"
-        )
-        return Recommendation(
-            None, first, [first, *judged], list({str(each.ruled_out): 0 for each in unmeasured})
-        )
+        unknown = [
+            each.ruled_out
+            for each in (first, *judged)
+            if (each.capacity and each.capacity.limited_by == "cells")
+            or (each.against_off and planner.lacking(each.against_off))
+        ]
+        return Recommendation(None, first, [first, *judged], list(dict.fromkeys(filter(None, unknown))))
     ranked = _ranked([(each, offs[each.draft]) for each in running], planner.settings)
     (rank, best), slack = ranked[0], 1 - planner.settings.min_gain
     good = [each for own, each in ranked if own.spend == rank.spend and own.score * slack <= rank.score]
@@ -143,6 +152,10 @@ def _explain(found: Recommendation, choice: Option, options: Sequence[Option], p
     if not choice.depth:
         found.doubts.extend(explain.against_off(off, rivals, planner))
         return
+    if not choice.loaded:
+        found.remarks.extend(explain.past_the_widest(choice))
+    elif choice.against_off and (lacking := planner.lacking(choice.against_off)):
+        found.doubts.append(f"This choice goes by replicas and TPOT alone: {lacking}.")
     if any(not own.k and own == off.by_width[n] for n, own in choice.by_width.items()):
         found.remarks.append(explain.UNMEASURED_TIER)
     found.close.extend(explain.close_calls(choice, off, rivals, planner))
@@ -158,6 +171,30 @@ def _traffic_of(part: Recommendation) -> tuple[object, ...]:
     return load.model_copy(update={"gpu_hour_price": None}), None if load.input_tokens else scenario.prompts
 
 
+def _may_be_better(part: Recommendation, best: Recommendation, settings: Plan) -> bool:
+    """Says whether a subject would lead with one of the depths that its own answer leaves open."""
+    hopeful = [(each, part.plain) for each in part.options if each.depth and each.policy != SCHEDULE]
+    if not (best.choice and part.doubts and hopeful):
+        return False
+    return _ranked([(best.choice, best.plain), *hopeful], settings)[0][1] is not best.choice
+
+
+def _close_subjects(ranked: Sequence[tuple[Rank, Option]], parts: dict[str, Recommendation]) -> list[str]:
+    """Names the subjects that cannot be told from the first. With no load, that goes by their speedups' noise."""
+
+    def noise(option: Option) -> float:
+        speedup = option.speedup(parts[option.scenario.name].plain)
+        return (speedup and speedup.spread) or 0
+
+    (rank, choice), *others = ranked
+    return [
+        each.scenario.name
+        for own, each in others
+        if explain.is_close(choice, each)
+        or (not choice.capacity and own.score < rank.score * math.exp(math.hypot(noise(choice), noise(each))))
+    ]
+
+
 def _among_subjects(parts: list[Recommendation], settings: Plan) -> Recommendation:
     """Ranks the largest group of subjects that have the same traffic. The others follow, unranked."""
     groups: dict[object, dict[str, Recommendation]] = {}
@@ -165,23 +202,23 @@ def _among_subjects(parts: list[Recommendation], settings: Plan) -> Recommendati
         groups.setdefault(_traffic_of(part), {})[part.name] = part
     group = max(groups.values(), key=lambda own: sum(bool(each.choice) for each in own.values()))
     pairs = [(part.choice, part.plain) for part in group.values() if part.choice]
-    winners = [option for _, option in _ranked(pairs, settings)] if pairs else []
+    ranked = _ranked(pairs, settings) if pairs else []
+    winners = [option for _, option in ranked]
     order = list(({each.scenario.name: group[each.scenario.name] for each in winners} | group).values())
     best, unlike = order[0], [part for part in parts if part.name not in group]
-    doubts, close, remarks = (
-        [*best.doubts],
-        [*best.close],
-        [*best.remarks, *explain.left_out_of_ranking(winners)],
-    )
+    doubts, close = [*best.doubts, *explain.on_prices(winners)], [*best.close]
+    remarks = [*best.remarks, *explain.left_out_of_ranking(winners)]
     if unlike:
         names = listed(each.name for each in unlike)
         remarks.append(f"The load, context, sampling or prompts differ, so this does not rank {names}.")
     for part in order[1:]:
         if part.plain.capacity and part.plain.capacity.limited_by == "cells":
             doubts.append(f"{part.name} could not be sized, and may be cheaper. {part.plain.capacity.note}")
+        elif _may_be_better(part, best, settings):
+            doubts.append(f"{part.name} may be better, but its own answer is inconclusive. {part.doubts[0]}")
     if choice := best.choice:
         doubts += explain.on_the_edge(choice, [each for part in order[1:] for each in part.options])
-        close += [each.scenario.name for each in winners[1:] if explain.is_close(choice, each)]
+        close += _close_subjects(ranked, group)
     order += unlike
     # Each subject's own choice comes before the options that any of them beat.
     options = [part.options[0] for part in order] + [each for part in order for each in part.options[1:]]

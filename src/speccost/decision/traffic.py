@@ -66,7 +66,11 @@ class Traffic:
         if not (load := self.load):
             return []
         rate, limit = load.requests_per_second, load.ms_per_token
-        arrivals = f"{rate:g} requests/s" if rate else counted(load.concurrency or 0, "concurrent request")
+        arrivals = (
+            f"{rate:g} request{'s' * (rate != 1)}/s"
+            if rate
+            else counted(load.concurrency or 0, "concurrent request")
+        )
         inputs = f"{fmean(self.input_tokens):,.0f} tokens in{'' if load.input_tokens else ' on average'}"
         outputs = (
             f"{self.output_tokens:,} out{'' if load.output_tokens else ', as the measured answers were'}"

@@ -97,7 +97,9 @@ class Predictor:
         )
         context = validated("context", Context, context)
         if context > (limit := deployment.target.limit):
-            raise Refusal(f"context {context:,} is past {target}'s limit. Set it to {limit:,} or less")
+            raise Refusal(
+                f"context {context:,} is past {target}'s limit. Keep it, or a load's requests, to {limit:,} tokens"
+            )
         batch = validated("max_num_seqs", Count | None, max_num_seqs)
         server = validated("server", Server, server)
         model = cls(deployment, context, read_rates(acceptance), server, max_num_seqs=batch)
@@ -177,11 +179,6 @@ class Predictor:
         """Returns infinity if the weights and caches do not fit."""
         ms = sum(self.phases_ms(n, k).values())
         return ms if self.fits(n, k) else math.inf
-
-    def draft_share(self, n: int, k: int) -> float:
-        """Returns the drafter's share of a step's time."""
-        phases = self.phases_ms(n, k)
-        return phases["draft"] / sum(phases.values())
 
     def prefill_ms(self, tokens: int, is_drafting: bool) -> tuple[float, float]:
         """Returns the TTFT on an idle replica, and the part of that which holds up other sequences."""

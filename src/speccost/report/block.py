@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from speccost.capacity.figures import Capacity
 from speccost.core.words import counted, listed
-from speccost.decision.option import BreakEven, Option, Scenario
+from speccost.decision.option import Option, Scenario
 from speccost.decision.recommend import Recommendation
 from speccost.report.evidence import Evidence
 from speccost.report.grid import UNKNOWN, Grid, figure, gain, some
@@ -80,12 +80,21 @@ def _how_sure(choice: Option, plain: Option) -> Iterator[str]:
         yield f"Without speculation: {plain.ruled_out}"
 
 
-def _break_even(point: BreakEven, is_given: bool) -> str:
-    n, k, needed, length = point
+def _break_even(choice: Option, evidence: Evidence) -> str:
+    """Where drafts are kept often enough and are still not recommended, it says why not."""
+    assert choice.break_even
+    n, k, needed, length = choice.break_even
+    own = (each for each in evidence.recommendation.options if each.draft == choice.draft)
+    if not choice.depth and needed < length:
+        rival = next(each for each in own if each.depth == k)
+        return f"Why not {rival}? {rival.ruled_out}"
+    depth = f"{choice.draft_name} at k={k}" if choice.draft_name and not choice.depth else f"k={k}"
     if needed > k + 1:
-        return f"At batch size {n}, a step at k={k} costs {needed:.2f} plain ones, so no acceptance makes it pay."
-    source = "What you gave implies" if is_given else "The measured one is"
-    return f"At batch size {n}, k={k} pays at an acceptance length above {needed:.2f}. {source} {length:.2f}."
+        return f"At batch size {n}, a step of {depth} costs {needed:.2f} plain ones, so no acceptance makes it pay."
+    source = "What you gave implies" if evidence.study.kinds[0].given_acceptance else "The measured one is"
+    return (
+        f"At batch size {n}, {depth} pays at an acceptance length above {needed:.2f}. {source} {length:.2f}."
+    )
 
 
 def _next(scenario: Scenario, folder: Path) -> str:
@@ -114,7 +123,7 @@ def block_of(found: Recommendation, evidence: Evidence) -> AnswerBlock:
                 f"Close call: it is not clearly better than {listed(found.close, 'or', MOST_NAMED)}."
             )
         if choice.break_even:
-            closing.append(_break_even(choice.break_even, bool(evidence.study.kinds[0].given_acceptance)))
+            closing.append(_break_even(choice, evidence))
         closing.append(_next(scenario, evidence.study.folder / "export"))
     elif not closing:
         reasons = {each.ruled_out: each for each in reversed(evidence.recommendation.options)}

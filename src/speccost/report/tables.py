@@ -60,7 +60,7 @@ def subjects(recommendation: Recommendation) -> Grid:
             "basis": "predicted" if scenario.is_predicted else "measured",
             "verdict": part.verdict,
             "run": choice and str(choice),
-            "GPUs": own.gpus or (scenario.gpus or None if narrowest else None),
+            "GPUs": own.gpus or (scenario.gpus or None if narrowest and not scenario.load else None),
             "replicas": None if own.gpus else own.replicas and own.replicas.value,
             "without speculation": plain.gpus or (plain.replicas and plain.replicas.value),
             "TPOT, ms": own.ms_per_token and figure(own.ms_per_token.value, 3),
@@ -86,7 +86,8 @@ def options(recommendation: Recommendation) -> Grid:
             "most requests/s a replica": figure(found.max_requests_per_second, 3),
             "price a million tokens": found.price_per_million_tokens,
             "kWh a million tokens": found.kwh_per_million_tokens,
-            "speedup": gain(found.speedup or option.speedup(recommendation.plain)),
+            "speedup on the replicas of no speculation": gain(found.speedup),
+            "speedup": gain(option.speedup(recommendation.plain)),
             "": "Recommended." if option is recommendation.choice else option.ruled_out or "",
         }
 

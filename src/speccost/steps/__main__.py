@@ -51,7 +51,7 @@ def _run(given: argparse.Namespace, request: Request, sharing: ExitStack) -> Non
     elif given.step == "show":
         module.show(studies, request)
     else:
-        tasks = stages.all_tasks([study], [each for each in studies if each.name in request.complete])
+        tasks = stages.all_tasks([study], stages.Summary.of(studies, request.complete))
         build.execute(
             next(
                 each for each in tasks if (each.stage.name, each.owner.folder) == (given.step, given.folder)

@@ -53,11 +53,9 @@ def _move_aside(paths: Iterable[Path]) -> None:
             file.replace(folder / file.name)
 
 
-def retire(
-    studies: Sequence[Study], summarised: Sequence[Study], unsettled: Collection[Path] = ()
-) -> list[Task]:
+def retire(studies: Sequence[Study], summary: Summary, unsettled: Collection[Path] = ()) -> list[Task]:
     """Moves stale files to outdated/, so that nobody reads them as current, and returns the tasks that make them."""
-    stale = stale_tasks(all_tasks(studies, summarised), unsettled)
+    stale = stale_tasks(all_tasks(studies, summary), unsettled)
     _move_aside(path for task in stale for path in task.outputs)
     for study in studies:  # what is left from when it had a load, or cells of its own
         names = {name for stage in STAGES for name in stage.outputs}
@@ -95,18 +93,19 @@ def make_all(studies: Sequence[Study], request: Request, cores: int) -> list[str
 
 def summarise(studies: Sequence[Study], request: Request) -> bool:
     """Prints the answer of the subjects whose tables are there, and says whether that is all of them."""
-    if whole := [study for study in studies if all(map(Path.exists, outputs_of(study)))]:
+    summary = Summary.of(studies, {each.name for each in studies if all(map(Path.exists, outputs_of(each)))})
+    if summary.studies:
         from speccost.steps.report import print_answer  # brings in Polars
 
-        for task in stale_tasks([Task(REPORT, Summary(whole))]):
+        for task in stale_tasks([Task(REPORT, summary)]):
             execute(task, request)
-        print_answer(whole, [study.name for study in studies if study not in whole], request)
-    return len(whole) == len(studies)
+        print_answer(summary)
+    return not summary.absent
 
 
 def build(studies: Sequence[Study], request: Request, cores: int = 1) -> bool:
     """Makes the stale files without Snakemake, prints the answer, and says whether every subject has one."""
-    stale = {task.owner.folder for task in retire(studies, studies)}
+    stale = {task.owner.folder for task in retire(studies, Summary(studies))}
     for is_measured in (True, False):  # a prediction may take its power from a measured subject
         own = [each for each in studies if each.folder in stale and bool(each.sweeps) == is_measured]
         for error in make_all(own, request, cores):

@@ -19,7 +19,7 @@ from speccost.measuring.study import Study, studies_of
 from speccost.measuring.sweep import Sweep
 from speccost.steps.build import make_all, retire, summarise
 from speccost.steps.request import Pending, Request
-from speccost.steps.stages import all_tasks, confirmation, stale_tasks, tasks_of
+from speccost.steps.stages import Summary, all_tasks, confirmation, stale_tasks, tasks_of
 from speccost.subjects.config import parse_config
 from speccost.subjects.kind import LiveKind
 
@@ -102,7 +102,8 @@ class Pipeline:
         if alone := [own[-1].owner for own in predictions if not own[0].inputs and stale_tasks(own)]:
             with hold_cpu(alone=False):
                 make_all(alone, request, cores)
-        tasks = all_tasks(self.complete, self.complete) if self.complete else []
+        summary = Summary.of(list(self.studies.values()), request.complete)
+        tasks = all_tasks(self.complete, summary) if self.complete else []
         self.stale.update(path for task in stale_tasks(tasks, self.stale) for path in task.outputs)
         self.wanted += [path for task in tasks for path in task.outputs]
         for study in self.complete:
@@ -165,7 +166,7 @@ class Pipeline:
             unsettled = {
                 path for study in studies for sweep in study.sweeps for path in History(sweep).unsettled()
             }
-            retire(studies, [each for each in studies if each.name in self.request.complete], unsettled)
+            retire(studies, Summary.of(studies, self.request.complete), unsettled)
             if has_failed and len(studies) > 1:
                 summarise(studies, self.request)
 

@@ -31,7 +31,13 @@ class Summary(NamedTuple):
     """The subjects that are set side by side."""
 
     studies: Sequence[Study]
+    absent: Sequence[str] = ()  # the names of those that have no table
     folder: Path = RESULTS
+
+    @classmethod
+    def of(cls, studies: Sequence[Study], present: Collection[str]) -> "Summary":
+        absent = [study.name for study in studies if study.name not in present]
+        return cls([study for study in studies if study.name in present], absent)
 
 
 class Stage(NamedTuple):
@@ -126,7 +132,7 @@ REPORT = Stage(
     outputs=(*ANSWER, "backends.parquet", "report.html"),
     owners=lambda study: [],
     inputs=lambda summary: [path for study in summary.studies for path in outputs_of(study)],
-    settings=lambda summary: list(map(confirmation, summary.studies)),
+    settings=lambda summary: (list(map(confirmation, summary.studies)), list(summary.absent)),
 )
 
 
@@ -172,13 +178,10 @@ def outputs_of(study: Study) -> list[Path]:
     return [path for task in tasks_of(study) for path in task.outputs]
 
 
-def all_tasks(studies: Sequence[Study], summarised: Sequence[Study]) -> list[Task]:
+def all_tasks(studies: Sequence[Study], summary: Summary) -> list[Task]:
     """Returns them in an order in which they can run. A prediction may take its power from a measured subject."""
     measured_first = sorted(studies, key=lambda study: not study.sweeps)
-    return [
-        *(task for study in measured_first for task in tasks_of(study)),
-        Task(REPORT, Summary(summarised)),
-    ]
+    return [*(task for study in measured_first for task in tasks_of(study)), Task(REPORT, summary)]
 
 
 def stale_tasks(tasks: Iterable[Task], unsettled: Collection[Path] = ()) -> list[Task]:
