@@ -178,7 +178,8 @@ def test_a_sweep_records_the_experts_and_follows_the_prompts(project, tmp_path):
         "widths": [1, 4],
         "max_depth": 1,
     }
-    assert project.run().count("routing was assumed") == 1
+    project.run()
+    assert "routing was assumed" in (project / "results/report.html").read_text()
     for name in "sr":
         touched = project.table(subject=name)["experts_touched"]
         assert touched[0] == 3 < touched[1] < touched[3] <= 12

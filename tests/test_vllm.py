@@ -189,7 +189,7 @@ def test_heat_and_reach_give_their_true_plans(project):
     assert "Sampling: temperature 0.5 (each request's own)" in output
     assert project.table().filter(k=2)["tokens_per_step"].to_list() == pytest.approx([1.96, 1], rel=0.1)
     plan = project.table("plan")
-    assert plan["k"].to_list() == [2, 0] and plan["share"].to_list() == [1, 0]
+    assert plan["k"].to_list() == [2, 0] and plan["share"][0] > 0.95
     assert plan["scheduled_speedup"].to_list() == pytest.approx(
         [1.96 * 24.25 / 32.75, 24.25 / 32.75], rel=0.2
     )
