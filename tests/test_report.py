@@ -37,7 +37,8 @@ def test_the_report_answers_first_loads_nothing_and_keeps_text_as_text(project):
         assert f" on {HOSTILE}, with k=3 up to batch size 1" in metered.locator("h3").first.inner_text()
         cells = metered.locator("table").first.locator("tbody tr").first.locator("td").all_inner_texts()
         assert cells[1:] == ["80.0", "45.1", "3", "1.77x", "1.86x"]
-        assert json.loads(page.locator("pre").first.inner_text())["num_speculative_tokens"] == 1
+        export = metered.locator("details", has=page.get_by_text("export/vllm.json")).locator("pre")
+        assert json.loads(export.text_content())["num_speculative_tokens"] == 3
         widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
         assert len(widths) == page.locator("figure").count() >= 9 and min(widths) > 0
         page.set_viewport_size({"width": 390, "height": 800})
