@@ -11,7 +11,11 @@ from support.stored import LOAD, SERVER, Truth, usual_ms
 
 from speccost import PredictedModel
 from speccost.cli.compare import compare
+from speccost.config.settings import Plan
+from speccost.decision.option import SCHEDULE, Option
 from speccost.decision.traffic import shares_of
+from speccost.planning.decisions import Candidate
+from speccost.planning.planner import Planner
 from speccost.tables.acceptance import mean_answer_tokens
 
 PREDICTED = {"name": "s", "kind": "prediction", "target": "qwen3-8b", "hardware": "h100", "draft": "eagle3"}
@@ -368,3 +372,12 @@ def test_a_gain_that_needs_more_replicas_is_no_doubt_and_says_why(decide):
 def test_a_faster_depth_that_the_objective_rejects_is_not_said_to_pay(decide):
     block = decide(SERVER, plan={"objective": "stall"}).block
     assert "Why not mtp at k=3? At batch size 1, " in block and "pays" not in block
+
+
+def test_a_clear_gain_at_one_batch_size_is_not_lost_among_those_that_do_not_speculate():
+    plain = Candidate(0, None, {"latency": 12})
+    drafting = Candidate(2, None, {"latency": 10}, {"latency": 0.12}, 0.09, token_noise_against={0: 0.09})
+    by_width = {1: drafting, 2: plain, 4: plain, 8: plain}
+    schedule = Option(None, None, None, SCHEDULE, by_width, None, None).over(by_width)
+    contest = Planner(Plan()).contest(schedule, plain, plain)
+    assert contest.is_clear_gain and contest.noise == approx(0.15 / 4)

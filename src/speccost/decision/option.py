@@ -132,4 +132,8 @@ class Option:
                 name: fmean(each.step_noise.get(name, 0) for each in parts) for name in deepest.step_noise
             },
             token_noise=fmean(each.token_noise for each in parts),
+            token_noise_against={
+                k: fmean(each.token_noise_against.get(k, each.token_noise) for each in parts)
+                for k in deepest.token_noise_against
+            },
         )

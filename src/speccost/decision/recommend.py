@@ -95,7 +95,11 @@ def _shortfall(option: Option, off: Option, fewest: float, planner: Planner) -> 
         return None if reason == Reason.COMMITTED else f"Under this load, {detail}."
     if option.policy == SCHEDULE:
         contest = planner.contest(option.over(option.by_width), plain := off.over(option.by_width), plain)
-        return None if contest.is_clear_gain else "It loses as much in its tier of 0 as it gains elsewhere."
+        return (
+            None
+            if contest.is_clear_gain
+            else "A schedule may lose as much at k=0, where it keeps the drafter loaded, as it gains elsewhere."
+        )
     for n, plain in off.by_width.items():
         reason, detail = planner.judge(option.by_width[n], plain, plain)
         if reason != Reason.COMMITTED:

@@ -122,7 +122,10 @@ def block_of(found: Recommendation, evidence: Evidence) -> AnswerBlock:
             closing.append(
                 f"Close call: it is not clearly better than {listed(found.close, 'or', MOST_NAMED)}."
             )
-        if choice.break_even:
+        # Where no speculation wins only for now, the doubts have said how near a depth comes.
+        if choice.break_even and (
+            choice.depth or not evidence.recommendation.doubts or choice.break_even.share >= 1
+        ):
             closing.append(_break_even(choice, evidence))
         closing.append(_next(scenario, evidence.study.folder / "export"))
     elif not closing:
