@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cuda_shim import ShimOps, kernel_names
+from support.cuda_shim import ORDERS, ShimOps, kernel_names
 
 from speccost.core.errors import Refusal
 from speccost.engine.cuda import ops as cuda_ops
@@ -43,8 +43,9 @@ def test_every_kernel_compiles_without_spills(architecture, dtype, head_dim):
         ("bfloat16", {"heads": 2, "kv_heads": 2, "head_dim": 80, "qk_norm": True}),
     ],
 )
-def test_kernels_agree_with_the_cpu(dtype, heads):
-    check_ops(ShimOps(dtype), replace(LLAMA, **heads), lengths=(70, 3, 18))
+@pytest.mark.parametrize("order", ORDERS)
+def test_kernels_agree_with_the_cpu(dtype, heads, order):
+    check_ops(ShimOps(dtype, order), replace(LLAMA, **heads), lengths=(70, 3, 18))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,17 @@ def test_a_wrong_kernel_is_refused_by_name(monkeypatch, op, right, wrong):
     monkeypatch.setattr(cuda_ops, "source", lambda *_: source.replace(right, wrong))
     with pytest.raises(Refusal, match=f"`{op}` differs"):
         check_ops(ShimOps("float16"), SMALL, lengths=(6, 3, 5))
+
+
+@pytest.mark.shim
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_missing_barrier_is_caught(monkeypatch, order):
+    """Without this one, a warp that runs ahead overwrites a sum that the others have yet to read."""
+    before, after = cuda_ops.source("float16", SMALL.head_dim).split("__device__ void scan(")
+    source = f"{before}__device__ void scan({after.replace('__syncthreads();', '', 1)}"
+    monkeypatch.setattr(cuda_ops, "source", lambda *_: source)
+    with pytest.raises((Refusal, AssertionError), match="`sample` (differs|hangs)"):
+        check_ops(ShimOps("float16", order), SMALL, lengths=(6, 3, 5))
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 // Just enough of CUDA to run the kernels on a CPU. It stands in for device.cuh.
-// A block's threads are fibers that give way at barriers. Blocks run one by one, last first.
+// A block's threads are fibers. Each warp runs as far as the next barrier of its block before another warp moves,
+// so a missing barrier shows. Blocks, warps and lanes go first to last, or last to first after set_reversed(1).
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -11,19 +12,21 @@
 #define __device__
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 using std::max;
 using std::min;
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
-struct Barrier { unsigned waiting, round; };
-static Barrier block, warps[32];
+enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
+static State states[1024];
+static unsigned shuffles;  // that the running warp has finished
+static bool reversed;
 typedef void* Fiber[5];
 static Fiber scheduler, fibers[1024];
 static char stacks[1024][32768 + 320];
-static bool started[1024], done[1024];
+static bool started[1024];
 static std::function<void()> body;
 
 // swapcontext makes a system call, which is a hundred times slower than this.
@@ -32,8 +35,13 @@ static std::function<void()> body;
     if (!__builtin_setjmp(from)) resume(to);
 }
 
+static void stop(State state) {
+    states[threadIdx.x] = state;
+    give_way(fibers[threadIdx.x], scheduler);
+}
+
 static void work() {
-    for (;; give_way(fibers[threadIdx.x], scheduler)) body(), done[threadIdx.x] = true;
+    for (;; stop(DONE)) body();
 }
 
 [[gnu::noipa]] static void run_fiber(unsigned i) {
@@ -45,28 +53,40 @@ static void work() {
     if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
-static void wait(Barrier& barrier, unsigned size) {
-    const unsigned round = barrier.round;
-    if (++barrier.waiting == size) barrier = {0, round + 1};
-    while (barrier.round == round) give_way(fibers[threadIdx.x], scheduler);
-}
-
-// Shows a value to the warp, and gives every lane's. Two buffers spare a second barrier.
+// Shows a value to the warp, and gives every lane's. Two buffers spare a second stop.
 template <typename T>
 const T* share(T value) {
-    static T values[2][1024];
-    Barrier& barrier = warps[threadIdx.x / 32];
-    T* mine = values[barrier.round % 2] + threadIdx.x / 32 * 32;
-    mine[threadIdx.x % 32] = value;
-    wait(barrier, 32);
-    return mine;
+    static T values[2][32];
+    T* all = values[shuffles % 2];
+    all[threadIdx.x % 32] = value;
+    stop(AT_SHUFFLE);
+    return all;
 }
 
-static void run_block() {
-    std::fill(done, done + blockDim.x, false);
-    while (!std::all_of(done, done + blockDim.x, [](bool is) { return is; }))
-        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-            if (!done[threadIdx.x]) run_fiber(threadIdx.x);
+static unsigned nth(unsigned i, unsigned count) { return reversed ? count - 1 - i : i; }
+
+// Runs a warp to the next barrier or to its end. It fails if only some of the lanes come to a shuffle.
+static bool run_warp(unsigned warp) {
+    State* lanes = states + 32 * warp;
+    for (;; shuffles++) {
+        for (unsigned i = 0; i < 32; i++)
+            if (states[threadIdx.x = 32 * warp + nth(i, 32)] != DONE) run_fiber(threadIdx.x);
+        const int waiting = std::count(lanes, lanes + 32, AT_SHUFFLE);
+        if (waiting < 32) return !waiting;
+    }
+}
+
+// It also fails if the block does not end, as when a race has left its warps at odds over a loop.
+static bool run_block() {
+    constexpr int MOST_BARRIERS = 4000;
+    std::fill_n(states, blockDim.x, READY);
+    bool is_sound = true;
+    for (int barriers = 0; is_sound && barriers < MOST_BARRIERS; barriers++) {
+        for (unsigned i = 0, warps = blockDim.x / 32; is_sound && i < warps; i++) is_sound = run_warp(nth(i, warps));
+        if (is_sound && !std::count(states, states + blockDim.x, AT_BARRIER)) return true;
+    }
+    std::fill_n(started, blockDim.x, false);
+    return false;
 }
 
 template <typename... Args, size_t... I>
@@ -76,13 +96,18 @@ void call(void (*kernel)(Args...), void** values, std::index_sequence<I...>) {
 
 template <typename... Args>
 bool launch(void (*kernel)(Args...), unsigned x, unsigned y, unsigned threads, void** values, size_t count) {
-    if (count != sizeof...(Args)) return false;
+    if (count != sizeof...(Args) || threads % 32 || threads > 1024) return false;
     gridDim = {x, y}, blockDim = {threads, 1};
     body = [=] { call(kernel, values, std::index_sequence_for<Args...>()); };
-    for (unsigned i = x * y; i--;) blockIdx = {i % x, i / x}, run_block();
+    for (unsigned i = 0; i < x * y; i++) {
+        blockIdx = {nth(i, x * y) % x, nth(i, x * y) / x};
+        if (!run_block()) return false;
+    }
     return true;
 }
 }
+
+extern "C" void set_reversed(int reversed) { shim::reversed = reversed; }
 
 #define EXPORT(kernel) \
     extern "C" int launch_##kernel(unsigned x, unsigned y, unsigned threads, void** values, int count) { \
@@ -92,7 +117,7 @@ bool launch(void (*kernel)(Args...), unsigned x, unsigned y, unsigned threads, v
 static void await_inputs() {}
 static void prefetch(const void*) {}
 static void __threadfence() {}
-static void __syncthreads() { shim::wait(shim::block, blockDim.x); }
+static void __syncthreads() { shim::stop(shim::AT_BARRIER); }
 template <typename T>
 T atomicAdd(T* to, T more) { return std::exchange(*to, *to + more); }
 static void stream(unsigned (&to)[4], const void* from) {

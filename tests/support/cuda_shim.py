@@ -14,6 +14,7 @@ from speccost.engine.cuda.runtime import Runtime
 
 PTX = Path(ops.__file__).with_name("device.cuh").read_text()
 SHIM = Path(__file__).with_suffix(".hpp").read_text()
+ORDERS = ("up", "down")  # of blocks, warps and lanes: first to last, or last to first
 
 
 def kernel_names(source):
@@ -34,13 +35,21 @@ def build(source):
         return ctypes.CDLL(library)
 
 
+def run(source, name, grid, threads, arguments, order="up"):
+    """Run one kernel, with each warp as far ahead of those after it in the order as its barriers allow."""
+    library = build(source)
+    library.set_reversed(ORDERS.index(order))
+    launched = getattr(library, f"launch_{name}")(*grid, threads, arguments, len(arguments))
+    assert launched, f"`{name}` hangs, or was given the wrong arguments or threads"
+
+
 def view(address, shape, dtype):
     size = shape[0] * shape[1] * np.dtype(dtype).itemsize
     return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
 
 
 class HostRuntime(Runtime):
-    processors = 12
+    processors, order = 12, "up"
 
     def __init__(self):
         pass
@@ -60,7 +69,7 @@ class HostRuntime(Runtime):
         return np.zeros(shape, np.int32)
 
     def launch(self, source, name, grid, threads, arguments):
-        assert getattr(build(source), f"launch_{name}")(*grid, threads, arguments, len(arguments)), name
+        run(source, name, grid, threads, arguments, self.order)
 
     def product(self, x, weight, out, sizes, dtype, out_dtype, add):
         rows, columns, depth = sizes
@@ -76,4 +85,6 @@ class HostRuntime(Runtime):
 
 
 class ShimOps(ops.CudaOps, HostRuntime):
-    pass
+    def __init__(self, dtype, order="up"):
+        super().__init__(dtype)
+        self.order = order
