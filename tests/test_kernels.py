@@ -120,7 +120,7 @@ def test_a_missing_barrier_is_caught(monkeypatch, order):
     before, after = cuda_ops.source("float16", SMALL.head_dim).split("__device__ void scan(")
     source = f"{before}__device__ void scan({after.replace('__syncthreads();', '', 1)}"
     monkeypatch.setattr(cuda_ops, "source", lambda *_: source)
-    with pytest.raises((Refusal, AssertionError), match="`sample` (differs|hangs)"):
+    with pytest.raises((Refusal, AssertionError), match=r"`sample` (differs|hangs)"):
         check_ops(ShimOps("float16", order), SMALL, lengths=(6, 3, 5))
 
 
