@@ -17,7 +17,7 @@ from speccost.config.settings import Measure
 from speccost.core.errors import IN_REFERENCE, OutOfMemory, Refusal, Vacuous
 from speccost.core.record import REFERENCE, Reading, Result, Samples, Telemetry, Visit
 from speccost.devices.device import Device
-from speccost.devices.memory import release_memory
+from speccost.devices.memory import is_out_of_memory, release_memory
 from speccost.devices.meter import add_readings, open_meter, run_metered
 from speccost.subjects.kind import ProcessStart
 from speccost.subjects.local import add_joules, undisturbed
@@ -52,8 +52,7 @@ def noticing_memory(device: Device) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # CuPy's is a MemoryError. Torch's is not.
-        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+        if not is_out_of_memory(error):
             raise
         device.check_alone()  # memory that someone else holds says nothing about this cell
         raise OutOfMemory(f"out of memory: {error}".removesuffix(": ")) from None

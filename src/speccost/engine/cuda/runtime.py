@@ -3,9 +3,10 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_char, c_int, c_uint, c_void_p
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +15,9 @@ from speccost.core.errors import Refusal
 from speccost.engine.ops import Array
 
 EARLY_LAUNCH = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION; see await_inputs in device.cuh
+OUT_OF_MEMORY = 2  # the status in both the driver and the runtime
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Attribute(ctypes.Structure):
@@ -31,6 +35,21 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
+def _allocating(call: Callable[P, T]) -> Callable[P, T]:
+    """Make the call raise MemoryError when the card is full. CuPy does that itself only for arrays."""
+
+    @wraps(call)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return call(*arguments, **options)
+        except RuntimeError as error:
+            if getattr(error, "status", None) == OUT_OF_MEMORY:
+                raise MemoryError(f"CUDA found no room in `{call.__name__}`") from error
+            raise
+
+    return checked
+
+
 @cache
 def _compile(source: str) -> Any:
     import cupy
@@ -46,7 +65,16 @@ def _only_stream() -> Any:
     return cupy.cuda.Stream(non_blocking=True)
 
 
+@cache
+def _only_cublas() -> Any:
+    """A handle is never destroyed, so one for each runtime would leave the self-check's in a cell's memory."""
+    from speccost.engine.cuda.cublas import Cublas
+
+    return Cublas(_only_stream().ptr)
+
+
 class Runtime:
+    @_allocating
     def __init__(self) -> None:
         import cupy
 
@@ -62,16 +90,14 @@ class Runtime:
         self._events: dict[int, Any] = defaultdict(cupy.cuda.Event)
         self._kernel = cache(lambda source, name: _compile(source).get_function(name).kernel.ptr)
 
-    @cached_property
-    def product(self) -> Callable[..., None]:
-        from speccost.engine.cuda.cublas import WORKSPACE_BYTES, Cublas
+    def product(self, *arguments: Any) -> None:
+        _only_cublas().product(*arguments)
 
-        self._workspace = self._cupy.empty(WORKSPACE_BYTES, np.uint8)
-        return Cublas(self._stream.ptr, self._workspace.data.ptr).product
-
+    @_allocating
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self._cupy.zeros(shape, dtype)
 
+    @_allocating
     def upload(self, host: NDArray[Any]) -> Array:
         array = self._cupy.empty(host.shape, host.dtype)
         array.set(host)
@@ -85,6 +111,7 @@ class Runtime:
     def copy(self, source: Array, out: Array) -> None:
         out.data.copy_from_device_async(source.data, source.nbytes)
 
+    @_allocating
     def mailbox(self, shape: tuple[int, ...]) -> NDArray[Any]:
         import cupyx
 
@@ -94,6 +121,7 @@ class Runtime:
     def address(self, array: Array) -> int:
         return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
+    @_allocating
     def launch(self, source: str, name: str, grid: tuple[int, int], threads: int, arguments: Any) -> None:
         # Through the driver, because CuPy cannot set launch attributes.
         early = ctypes.pointer(_Attribute(EARLY_LAUNCH, 0, 1))
@@ -102,18 +130,28 @@ class Runtime:
         if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), kernel, arguments, None):
             raise self._cupy.cuda.driver.CUDADriverError(status)
 
+    @_allocating
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # compiles and plans, which a capture does not allow
         self._stream.begin_capture()
         try:
             work()
-        finally:
-            graph = self._stream.end_capture()
-        return lambda: graph.launch(self._stream)
+        except BaseException:
+            with suppress(RuntimeError):  # a spoiled capture ends with an error that would hide the cause
+                self._stream.end_capture()
+            raise
+        graph = self._stream.end_capture()
+
+        @_allocating  # the first launch uploads the graph
+        def replay() -> None:
+            graph.launch(self._stream)
+
+        return replay
 
     def synchronize(self) -> None:
         self._stream.synchronize()
 
+    @_allocating
     def mark(self, slot: int) -> None:
         self._events[slot].record(self._stream)
 
