@@ -1,6 +1,8 @@
+import ctypes
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from support.project import ROOT, Project
@@ -9,6 +11,8 @@ from speccost.devices.discovery import visible_gpus
 
 # Tests share the cores, and threads that spin while they wait would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+FAKE_GPU = ROOT / "tests/support/fake_gpu"
+LIBRARIES = "libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13"
 
 
 def pytest_addoption(parser):
@@ -18,8 +22,11 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Sweeps on a real GPU go first: once this process has used the card, they would refuse to share it.
 
-    The slow tests come next, so that none is left to run alone at the end.
+    The slow tests come next, so that none is left to run alone at the end. Over the stand-in, every GPU test is slow.
     """
+    for item in items:
+        if item.get_closest_marker("gpu") and not visible_gpus():
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
     items.sort(key=lambda item: not (item.get_closest_marker("gpu") and "project" in item.fixturenames))
 
@@ -27,8 +34,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow: run with --all")
-    if item.get_closest_marker("gpu") and not visible_gpus():
-        pytest.skip("no NVIDIA GPU")
+    if (mark := item.get_closest_marker("hardware")) and not visible_gpus():
+        pytest.skip(f"{item.name} needs a real GPU: {mark.args[0]}")
     if item.get_closest_marker("shim") and not shutil.which("g++"):
         pytest.skip("no g++ to run the CUDA kernels on the CPU")
 
@@ -58,12 +65,44 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
-    """The folder of a fake libcuda."""
+    """The folder of a fake libcuda and cuBLAS."""
     if not shutil.which("g++"):
         pytest.skip("no g++ to build a fake CUDA driver")
-    folder, source = tmp_path_factory.mktemp("driver"), ROOT / "tests/support/fake_gpu/libcuda.cpp"
-    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run(["g++", "-c", "-fPIC", FAKE_GPU / "libcuda.cpp"], cwd=folder, check=True)
+    for name in LIBRARIES:
+        subprocess.run(
+            ["g++", "-shared", f"-Wl,-soname,{name}", "libcuda.o", "-o", name], cwd=folder, check=True
+        )
     return folder
+
+
+@pytest.fixture
+def fake_card(driver, monkeypatch):
+    """The stand-in's card, in this process, with settings that a test may change. It cannot be unloaded again."""
+    if visible_gpus():
+        pytest.skip("the stand-in cannot share a process with a real GPU's libraries")
+    if "cupy" not in sys.modules:
+        for name in LIBRARIES:
+            ctypes.CDLL(str(driver / name))
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", [str(FAKE_GPU), *sys.path])
+            __import__("cupyx")
+    from cupy._card import DEFAULTS, card
+
+    monkeypatch.setattr(card(), "settings", dict(DEFAULTS))
+    yield card()
+    ctypes.CDLL(LIBRARIES[0]).cuCtxSynchronize()  # or the next test would run what this one has left queued
+
+
+@pytest.fixture(autouse=True)
+def gpu_or_stand_in(request):
+    """Without a real GPU, a test that is marked `gpu` gets the stand-in."""
+    if request.node.get_closest_marker("gpu") and not visible_gpus():
+        if "project" in request.fixturenames:
+            request.getfixturevalue("project").fake_gpus(request.getfixturevalue("driver"), {}, {})
+        else:
+            request.getfixturevalue("fake_card")
 
 
 @pytest.fixture

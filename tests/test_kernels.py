@@ -7,6 +7,7 @@ import pytest
 from support.cuda_shim import ORDERS, ShimOps, kernel_names
 
 from speccost.core.errors import Refusal
+from speccost.devices.discovery import visible_gpus
 from speccost.engine.cuda import ops as cuda_ops
 from speccost.engine.selfcheck import check_ops
 from speccost.models import checkpoint
@@ -80,8 +81,9 @@ def test_a_product_takes_spare_rows_only_where_that_is_faster(rounded_ms, rows):
         {"heads": 4, "kv_heads": 4, "head_dim": 80, "qk_norm": True},
     ],
 )
-def test_kernels_agree_with_the_cpu_on_a_gpu(dtype, heads):
-    check_ops(cuda_ops.CudaOps(dtype), replace(LLAMA, **heads), lengths=(2500, 3, 18, 257), depth=7)
+@pytest.mark.parametrize("lengths", [(2500, 3, 18, 257) if visible_gpus() else (70, 3, 18)])
+def test_kernels_agree_with_the_cpu_on_a_gpu(dtype, heads, lengths):
+    check_ops(cuda_ops.CudaOps(dtype), replace(LLAMA, **heads), lengths, depth=7)
 
 
 @pytest.mark.shim
@@ -125,6 +127,7 @@ def test_a_missing_barrier_is_caught(monkeypatch, order):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("it needs 22 TFLOP of products in flight")
 def test_a_second_runtime_leaves_the_first_ones_copies_in_order():
     first = cuda_ops.CudaOps("bfloat16")
     matrix, out = first.random_matrix(8192, 8192, 1.0, 0), first.zeros((8192, 8192), np.float32)

@@ -1,4 +1,4 @@
-"""The engine through the real command, on the CPU and on a real GPU."""
+"""The engine through the real command, on the CPU and on a GPU or its stand-in."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ from support.project import QUICK, STEPS
 from speccost.devices.discovery import visible_gpus
 
 BOTH = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+FAKE_UUID = "GPU-01000000-0000-0000-0000-000000000000"
 
 
 def on(project, device):
@@ -100,7 +101,7 @@ NEIGHBOUR = "import cupy, sys; cupy.zeros(1); print(flush=True); sys.stdin.read(
 @pytest.mark.gpu
 def test_a_python_step_is_synchronized_and_shares_its_card_with_no_stranger(project):
     (project / "steps.py").write_text(GPU_STEP)
-    project.env["CUDA_VISIBLE_DEVICES"] = visible_gpus()[0].uuid[:16]
+    project.env["CUDA_VISIBLE_DEVICES"] = (visible_gpus()[0].uuid if visible_gpus() else FAKE_UUID)[:16]
     project.config |= {"subjects": [STEPS], "widths": [1], "max_depth": 0}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], env=project.env, **pipes) as neighbour:

@@ -1,16 +1,19 @@
-"""Pinning and joules through the real command, on fake cards."""
+"""Pinning, joules and memory through the real command, on fake cards."""
 
 import sys
 import time
 
 import polars as pl
 import pytest
-from support.project import QUICK, STEPS, Project, wait_for
+import yaml
+from support.project import QUICK, ROOT, STEPS, Project, wait_for
 
 from speccost.devices.locks import hold_cpu, hold_if_free
 
 CELL = "results/s/cells/n1_k0_r1.parquet"
 FIRST, SECOND = (f"GPU-{index:02x}000000-0000-0000-0000-000000000000" for index in range(2))
+H100 = {"name": "NVIDIA H100 80GB HBM3", "memory_mib": 81_559}
+RTX_4090 = {"name": "NVIDIA GeForce RTX 4090", "memory_mib": 24_564, "capability": [8, 9], "processors": 128}
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +155,36 @@ def test_a_job_that_waits_for_the_cpu_holds_no_gpu(project, driver):
         with hold_if_free(FIRST) as lock:
             assert lock is not None and waiting.poll() is None
     assert FIRST in project.finish(waiting)
+
+
+def sweep_the_shipped_config(project, driver, card, prefill=False, **keys):
+    """Its windows are cut short, since the stand-in's times mean nothing."""
+    project.fake_gpus(driver, card)
+    project.config = yaml.safe_load((ROOT / "config/gpu.yaml").read_text()) | {"energy": "off"} | keys
+    project.config["measure"] = QUICK | {"min_steps": 2, "max_seconds": 0.001, "prefill": prefill}
+    return project.run(), project.table(subject="llama-8b")
+
+
+@pytest.mark.parametrize("card", [RTX_4090, H100], ids=["24-gb", "80-gb"])
+def test_the_shipped_config_fits(project, driver, card):
+    output, table = sweep_the_shipped_config(project, driver, card, prefill=card is RTX_4090)
+    assert table["status"].to_list() == ["measured"] * 35 and card["name"] in output
+    peaks = project.table("records", "llama-8b").filter(k=4).sort("n")["peak_memory_mib"]
+    # The weights of both models take 17,674 MiB, and the caches of 64 sequences 5,170.
+    assert peaks.is_sorted() and 17_674 < peaks[0] < 20_000 and peaks[-1] > 17_674 + 5_170
+
+
+def test_a_cell_whose_graph_does_not_fit_is_infeasible_and_the_rest_are_measured(project, driver):
+    card = H100 | {"fails_above_mib": {"graph": 22_000}}
+    output, table = sweep_the_shipped_config(project, driver, card, widths=[1, 64], max_depth=1)
+    assert table["status"].to_list() == ["measured", "measured", "measured", "infeasible"]
+    assert "Infeasible at batch size 64 from k=1: out of memory: CUDA found no room" in " ".join(
+        output.split()
+    )
+
+
+def test_a_card_that_cannot_hold_the_model_is_not_told_to_run_it(project, driver):
+    card = {"name": "NVIDIA GeForce RTX 3060", "memory_mib": 12_288, "capability": [8, 6]}
+    output, table = sweep_the_shipped_config(project, driver, card, widths=[1], max_depth=1)
+    assert set(table["status"]) == {"infeasible"}
+    assert "No option can serve" in output and "Run " not in output

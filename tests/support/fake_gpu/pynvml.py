@@ -1,7 +1,9 @@
 """Stands in for NVML. FAKE_GPUS names a JSON file of cards, which a test may change as it runs."""
 
+import fcntl
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,9 +62,12 @@ nvmlDeviceGetEnforcedPowerLimit = _answer("limit", 700_000)
 nvmlDeviceGetCurrentClocksEventReasons = _answer("reasons", 0)
 nvmlDeviceGetClockInfo = _answer("clock", 1500)
 nvmlDeviceGetTemperatureV = _answer("temperature", 50)
-nvmlDeviceGetCudaComputeCapability = lambda handle: (9, 0)  # noqa: E731
 nvmlSystemGetDriverVersion = _answer("driver", "580.1")
 nvmlSystemGetCudaDriverVersion = _answer("cuda", 13000)
+
+
+def nvmlDeviceGetCudaComputeCapability(handle):
+    return tuple(_answer("capability", (9, 0))(handle))
 
 
 def nvmlDeviceGetTotalEnergyConsumption(handle):
@@ -75,8 +80,18 @@ def nvmlDeviceGetFieldValues(handle, fields):
     return [SimpleNamespace(nvmlReturn=0 if field == 186 and watts else 3, value=value) for field in fields]
 
 
+def _contexts(handle):
+    """Yield the processes that use the card through the fake CuPy. Each locks a file."""
+    for file in Path(os.environ["FAKE_GPUS"]).parent.glob(f"context-{handle}-*"):
+        with file.open() as opened:
+            try:
+                fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield int(file.name.rpartition("-")[2])
+
+
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [SimpleNamespace(pid=pid) for pid in _answer("pids", [])(handle)]
+    return [SimpleNamespace(pid=pid) for pid in (*_answer("pids", [])(handle), *_contexts(handle))]
 
 
 def nvmlDeviceGetGraphicsRunningProcesses(handle):
@@ -88,4 +103,5 @@ def nvmlDeviceGetUtilizationRates(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle):
-    return SimpleNamespace(used=2**30)
+    used = sys.modules["cupy._card"].card().used if os.getpid() in _contexts(handle) else 2**30
+    return SimpleNamespace(used=used, free=_answer("memory_mib", 81_559)(handle) * 2**20 - used)

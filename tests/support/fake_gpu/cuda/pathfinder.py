@@ -1,2 +1,0 @@
-def load_nvidia_dynamic_lib(name):
-    pass
