@@ -101,14 +101,23 @@ def test_freed_memory_is_in_use_until_it_is_released_or_needed(ops, fake_card):
     assert fake_card.used == before
 
 
+def test_a_graph_has_room_where_freed_arrays_filled_the_card(ops, fake_card):
+    work, out = product(ops)
+    work()
+    ops.zeros((100 * MIB,), np.uint8)
+    fake_card.settings["memory_mib"] = fake_card.used // MIB + 1
+    ops.record(work)()
+    assert (ops.download(out) == 24).all()
+
+
 @pytest.mark.parametrize("what", ["allocation", "graph", "kernel", "cublas"])
 def test_running_out_of_memory_is_a_memory_error_and_can_be_tried_again(ops, fake_card, what):
-    (work, out), logits = product(ops), ops.zeros((1, 8), np.uint16)
+    (work, out), gate_up = product(ops), ops.zeros((1, 8), np.uint16)
 
     def attempt():
         ops.record(work)
         fake_card.settings["computes_up_to_mib"] = 0  # which spares compiling the kernel
-        ops.gate(logits, ops.zeros((1, 4), np.uint16))
+        ops.gate(gate_up, ops.zeros((1, 4), np.uint16))
 
     release_memory()
     fake_card.settings["fails_above_mib"] = {what: 0}

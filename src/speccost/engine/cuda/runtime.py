@@ -132,6 +132,8 @@ class Runtime:
 
     @_allocating
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        # The driver cannot take a graph's memory from the blocks that CuPy keeps.
+        self._cupy.get_default_memory_pool().free_all_blocks()
         work()  # compiles and plans, which a capture does not allow
         self._stream.begin_capture()
         try:
