@@ -193,4 +193,4 @@ def test_the_gpu_check_runs_on_a_cpu(tmp_path, pair):
         "paper's",
     )
     assert all(text in output for text in (*wanted, "fastest mode"))
-    assert len(list((tmp_path / "out").iterdir())) <= 11
+    assert len(list((tmp_path / "out").iterdir())) <= 12

@@ -12,13 +12,15 @@ from pathlib import Path
 from random import Random
 from statistics import geometric_mean, median
 
+import psutil
+import pynvml
 import yaml
 from common import ROOT, median_ms
 
 from speccost import StageTimings
 from speccost.core.files import read_text
 from speccost.devices.cards import CARDS
-from speccost.devices.discovery import gpus_wanted, visible_gpus
+from speccost.devices.discovery import ask, gpus_wanted, visible_gpus
 from speccost.engine.decode import Decoder
 from speccost.engine.ops import Draw
 from speccost.engine.session import Session, make_ops, pick_dtype
@@ -27,10 +29,17 @@ from speccost.models.eagle import as_drafter
 from speccost.subjects.config import parse_config
 
 GREEDY, SAMPLED = Draw(), Draw(temperature=0.7, top_p=0.9, top_k=50)
+SPARE_BYTES = 1.6e9  # for the context, cuBLAS, the graphs and the buffers of a prefill
 
 
 def card_here():
     return next((name for name, card in CARDS.items() if card.reported_as == visible_gpus()[0].name), None)
+
+
+def free_bytes():
+    """Asks NVML, so that this process does not yet hold the card. A GB10 shares the host's memory."""
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, visible_gpus()[0].handle)
+    return memory.free if memory else psutil.virtual_memory().available
 
 
 class Contest:
@@ -42,11 +51,25 @@ class Contest:
         draft = "ngram" if subject.draft == "ngram" else as_drafter(fetch_config(subject.draft), target)
         self.models = [target] if draft == "ngram" else [target, draft]
         self.dtype = pick_dtype(subject.dtype, self.models[0], self.on_cuda)
-        self.session = Session.load(make_ops(self.dtype, self.on_cuda), target, draft, seed=0)
+        self.shapes, self._draft = [model.shape for model in self.models], draft
+        self._free = self.on_cuda and free_bytes()
         self.grid = list(product(*subject.grid(self.config)))
         self.configs = [model.config for model in self.models]
         self.card = card_here() if self.on_cuda else None
         self.peak_gb_s = self.card and CARDS[self.card].bandwidth_gb_s
+
+    def shortfall(self, n=1, context=None, ngram=False):
+        """Why one side's weights and the caches of this batch do not fit on the card, or None if they do."""
+        tokens, cached = n * (context or self.subject.context), self.shapes[: 1 if ngram else None]
+        values = sum(shape.stored_weights for shape in self.shapes)
+        needed = SPARE_BYTES + 2 * (values + tokens * sum(shape.cached_per_token for shape in cached))
+        if self.on_cuda and needed > self._free:
+            return f"it needs {needed / 1e9:.1f} GB, and the card has {self._free / 1e9:.1f} free"
+        return None
+
+    @cached_property
+    def session(self):
+        return Session.load(make_ops(self.dtype, self.on_cuda), self.models[0], self._draft, seed=0)
 
     @cached_property
     def peers(self):
@@ -94,7 +117,7 @@ class Contest:
         return min(
             (
                 median_ms(self.theirs(n, k, compiled=compiled), seconds),
-                ("compiled" if compiled else "eager") + mode,
+                ("torch.compile" if compiled else "eager") + mode,
             )
             for mode in self.modes(n, k, compiled)
         )
@@ -107,12 +130,12 @@ class Contest:
             decoder.batch.starts.tolist()
         )
 
-    def ratio(self, cells, compiled=False):
+    def ratio(self, cells):
         """The geometric mean of their step time over ours."""
         ratios, seconds = [], 0.15 if self.on_cuda else 1
         for n, k in cells:
             ours = median_ms(self.ours(n, k).step, seconds)
-            theirs, peer = self.fastest_peer(n, k, compiled, seconds)
+            theirs, peer = self.fastest_peer(n, k, False, seconds)
             ratios.append(theirs / ours)
             print(
                 f"n={n:<3} k={k}  ours {ours:8.2f} ms  {peer} {theirs:8.2f} ms  {ratios[-1]:.2f}x", flush=True

@@ -35,6 +35,14 @@ def expert_modes(routing, rows, compiled):
     return ["eager", "grouped_mm", *(["batched_mm"] if is_narrow else [])]
 
 
+def compile_mode(model):
+    """Use CUDA graphs if they can capture the model. grouped_mm allows that only in bfloat16 on sm_90 and sm_100."""
+    if model.device.type != "cuda":
+        return None
+    is_fused = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+    return "reduce-overhead" if is_fused or model.config._experts_implementation != "grouped_mm" else None
+
+
 @torch.no_grad()
 def prefill_ms(model, context):
     tokens, began = (
@@ -72,7 +80,7 @@ class Cached:
         def predict(tokens, keep):
             return pick(model(tokens, past_key_values=self.cache, logits_to_keep=keep).logits, draw)
 
-        mode = "reduce-overhead" if model.device.type == "cuda" else None
+        mode = compile_mode(model)
         self.predict = (
             torch.compile(predict, mode=mode, fullgraph=True, dynamic=False) if compiled else predict
         )

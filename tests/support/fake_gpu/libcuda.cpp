@@ -20,7 +20,7 @@ static int card(int ordinal) {
 
 extern "C" {
 int cuInit(unsigned) { return 0; }
-int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "Fake GPU"), 0; }
+int cuDeviceGetName(char* name, int size, int) { return strncpy(name, getenv("FAKE_NAME") ?: "Fake GPU", size), 0; }
 int cuDeviceGetPCIBusId(char* bus, int size, int ordinal) { return snprintf(bus, size, "%d", card(ordinal)), 0; }
 int cuDeviceGetUuid_v2(char* uuid, int ordinal) { return *uuid = card(ordinal), 0; }
 
