@@ -12,7 +12,7 @@ from speccost.devices.discovery import visible_gpus
 # Tests share the cores, and threads that spin while they wait would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 FAKE_GPU = ROOT / "tests/support/fake_gpu"
-LIBRARIES = "libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13"
+LIBCUDA = "libcuda.so.1"
 
 
 def pytest_addoption(parser):
@@ -69,11 +69,8 @@ def driver(tmp_path_factory):
     if not shutil.which("g++"):
         pytest.skip("no g++ to build a fake CUDA driver")
     folder = tmp_path_factory.mktemp("driver")
-    subprocess.run(["g++", "-c", "-fPIC", FAKE_GPU / "libcuda.cpp"], cwd=folder, check=True)
-    for name in LIBRARIES:
-        subprocess.run(
-            ["g++", "-shared", f"-Wl,-soname,{name}", "libcuda.o", "-o", name], cwd=folder, check=True
-        )
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{LIBCUDA}"]
+    subprocess.run(["g++", *flags, FAKE_GPU / "libcuda.cpp", "-o", folder / LIBCUDA], check=True)
     return folder
 
 
@@ -83,8 +80,7 @@ def fake_card(driver, monkeypatch):
     if visible_gpus():
         pytest.skip("the stand-in cannot share a process with a real GPU's libraries")
     if "cupy" not in sys.modules:
-        for name in LIBRARIES:
-            ctypes.CDLL(str(driver / name))
+        ctypes.CDLL(str(driver / LIBCUDA))
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [str(FAKE_GPU), *sys.path])
             __import__("cupyx")
@@ -92,7 +88,7 @@ def fake_card(driver, monkeypatch):
 
     monkeypatch.setattr(card(), "settings", dict(DEFAULTS))
     yield card()
-    ctypes.CDLL(LIBRARIES[0]).cuCtxSynchronize()  # or the next test would run what this one has left queued
+    ctypes.CDLL(LIBCUDA).cuCtxSynchronize()  # or the next test would run what this one has left queued
 
 
 @pytest.fixture(autouse=True)

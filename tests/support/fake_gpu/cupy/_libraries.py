@@ -8,15 +8,21 @@ from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+from cuda import pathfinder
 
 from cupy._card import INVALID_VALUE, OUT_OF_MEMORY, CUDADriverError, CudaError, card
 from cupy._memory import block_at
 from cupy.cuda import Work, refuse_in_capture, streams
 
-# Loaded first, so that cuda.pathfinder takes them even where the real ones are installed.
-_driver, _, _cublas = map(ctypes.CDLL, ("libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13"))
+LIBRARY = "libcuda.so.1"
+# The fake cuBLAS is in the same library. Under its own name, a torch that was built for CUDA would load it too.
+_find = pathfinder.load_nvidia_dynamic_lib
+pathfinder.load_nvidia_dynamic_lib = lambda name: (
+    SimpleNamespace(abs_path=LIBRARY) if name == "cublas" else _find(name)
+)
 _callbacks, _objects = [], {}
 NOT_FOUND, UNKNOWN = 500, 999
 ATTRIBUTES_AT = 40  # bytes into a CUlaunchConfig
@@ -45,7 +51,7 @@ def _answers(*prototype):
                 )
 
         _callbacks.append(callback := ctypes.CFUNCTYPE(c_int, *prototype)(call))
-        slot = c_void_p.in_dll(_cublas if is_cublas else _driver, f"{function.__name__}_answer")
+        slot = c_void_p.in_dll(ctypes.CDLL(LIBRARY), f"{function.__name__}_answer")
         slot.value = ctypes.cast(callback, c_void_p).value
 
     return install
