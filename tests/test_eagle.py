@@ -84,6 +84,26 @@ def test_drafts_match_the_reference(tmp_path, name, backend, bound):
     assert_drafts_as_the_reference(head, session, [5, 9] if backend is ShimOps else [600, 5, 41], bound)
 
 
+@pytest.mark.parametrize(
+    ("more", "taps", "in_vllm"),
+    [
+        ({"eagle_config": {"layer_ids": [1, 3, 6]}}, (1, 3, 6), None),
+        ({"eagle_config": {"layer_ids": [0, 7]}}, (0, 7), None),
+        ({"eagle_config": {"layer_ids": [1, 3, 6]}, TAPS: [0, 1, 2]}, (0, 1, 2), None),
+        ({"eagle_config": {"layer_ids": [1, 3, 6]}, "target_layer_ids": [0, 1, 2]}, (1, 2, 3), None),
+        ({"eagle_config": {"layer_ids": [1, 3, 6], TAPS: [0, 2, 5]}}, (1, 3, 6), None),
+        ({"eagle_config": {"layer_ids": [0, 2, 5], TAPS: [0, 2, 5]}}, (1, 3, 6), [0, 2, 5]),
+    ],
+)
+def test_layer_ids_under_eagle_config_count_as_in_vllm(tmp_path, more, taps, in_vllm):
+    target, draft = found(eagle.random_head(eagle.target(), taps=taps), tmp_path, **more)
+    check_tensors(draft)
+    assert draft.shape.taps == taps
+    assert [f"vLLM would give it {in_vllm}" in each for each in draft.caveats] == [True] * bool(in_vllm)
+    priced = drafter_for(draft.name, target.description).parts["intake"]
+    assert priced.parameters == draft.shape.intake_weights
+
+
 def test_a_head_reads_granites_hidden_states_at_their_own_scale(tmp_path):
     head = eagle.random_head(eagle.target("granitemoe", **models.GRANITE))
     session = Session.load(CpuOps("bfloat16"), *found(head, tmp_path), None)
@@ -142,6 +162,7 @@ def test_a_shared_or_saved_opening_changes_no_draft(fitted, backend):
     [
         ({"hidden_size": 128}, "made for another target"),
         ({TAPS: [2, 2, 5]}, "must be different ones"),
+        ({"eagle_config": {"layer_ids": [1, "3", 6]}}, "reads layers"),
         ({"parallel_drafting": True}, "EAGLE-3 and not peagle.*kind: server"),
         ({"architectures": ["DFlashDraftModel"]}, "EAGLE-3 and not dflash.*kind: server"),
         ({"draft_vocab_size": 100}, "lm_head.weight has shape"),

@@ -193,7 +193,9 @@ def _check_target(keys: Keys, target: Description) -> int:
     """Refuse a head made for another target. Return how many layers it reads, or 0 if it does not say."""
     layers = len(target.layers)
     taps = keys.typed(
-        keys.spelled("target_layer_ids", "eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids"),
+        keys.spelled(
+            "target_layer_ids", "eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids", "layer_ids"
+        ),
         list,
     )
     faults = [

@@ -95,7 +95,9 @@ class EagleCheckpoint(Checkpoint):
 
     @property
     def caveats(self) -> list[str]:
-        taps, in_vllm = self.shape.taps, _taps(self.config | {"eagle_config": {}}, self.target.shape.layers)
+        without_specforges = Keys(self.config).typed("eagle_config", dict) | {TAPS: []}
+        taps = self.shape.taps
+        in_vllm = _taps(self.config | {"eagle_config": without_specforges}, self.target.shape.layers)
         if taps == in_vllm:
             return []
         return [
@@ -126,8 +128,13 @@ def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
         raise Refusal(
             f"vLLM does not read aux_hidden_state_layer_ids. In config.json, list the layers in {TAPS}"
         )
-    outputs = keys.typed("target_layer_ids", list) or nested.typed(TAPS, list)
-    taps = sorted(keys.typed(TAPS, list) or [layer + 1 for layer in outputs] or [2, layers // 2, layers - 3])
+    # The first list that is there counts. Some name the layers whose outputs are read, which are the next ones' inputs.
+    spellings = (keys, TAPS, 0), (keys, "target_layer_ids", 1), (nested, TAPS, 1), (nested, "layer_ids", 0)
+    given = ((found, shift) for where, key, shift in spellings if (found := where.typed(key, list)))
+    listed, shift = next(given, ([2, layers // 2, layers - 3], 0))
+    if any(type(layer) is not int for layer in listed):
+        raise Refusal(f"the head reads layers {listed}, which must be whole numbers")
+    taps = sorted(layer + shift for layer in listed)
     if len(set(taps)) < len(taps) or taps[0] < 0 or taps[-1] > layers:
         raise Refusal(f"the head reads layers {taps}, which must be different ones, from 0 to {layers}")
     return tuple(taps)
