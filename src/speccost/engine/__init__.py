@@ -2,13 +2,22 @@
 
 from pathlib import Path
 
-from speccost.core.files import digest, fingerprint
+from speccost.core.files import digest
+from speccost.engine.code import code_digest
+
+ELSEWHERE = ("models/routing.py", "subjects/engine/prefill.py", "subjects/engine/sequences.py")
 
 
-def source_digest() -> str:
-    """Of the code that a step runs, kernels included, and of that which picks its text and its experts."""
-    files = [file for kind in ("py", "cu", "cuh") for file in Path(__file__).parent.rglob(f"*.{kind}")]
-    files += [
-        Path(__file__).parents[1] / name for name in ("models/routing.py", "subjects/engine/sequences.py")
-    ]
-    return digest([fingerprint(file) for file in sorted(files)])
+def source_digest(package: Path = Path(__file__).parents[1]) -> str:
+    """Return a digest of the code that a step or a prefill runs, and of that which picks its text and experts.
+
+    Comments, docstrings and formatting are no part of it.
+    """
+    files = [file for kind in ("py", "cu", "cuh") for file in (package / "engine").rglob(f"*.{kind}")]
+    files += [package / name for name in ELSEWHERE]
+    return digest(
+        {
+            file.relative_to(package).as_posix(): code_digest(file.read_text(encoding="utf-8"), file.suffix)
+            for file in files
+        }
+    )
