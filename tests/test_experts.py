@@ -119,6 +119,18 @@ def test_a_circuit_writes_plain_output_on_every_lap_whatever_its_reference_does(
     assert len(reached) > 3 and 33 < ours.mean_context < 39
 
 
+def test_a_reference_that_chooses_other_tokens_leaves_the_committed_text(tmp_path):
+    """In 16 bits that happens at a near tie. Here the reference can choose only the first token of the vocabulary."""
+    session = Session.load(CpuOps("bfloat16"), build(tmp_path)[1], "ngram", None)
+    alone, ours = (Circuit(Decoder(*session, models.random_texts([30] * 2), 2, 12)) for _ in range(2))
+    plain = ours.plain()
+    plain.decoder.target.vocab = 1
+    for _ in range(20):
+        assert ours.step().tolist() == alone.step().tolist()
+        assert not plain.step()[:, 1].any()
+        assert (ours.decoder.batch.tokens == alone.decoder.batch.tokens).all()
+
+
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize(("width", "depth"), [(1, 0), (1, 3), (8, 0), (8, 3)])
 def test_random_weights_route_as_the_predictor_assumes(backend, width, depth):
@@ -133,7 +145,7 @@ def test_random_weights_route_as_the_predictor_assumes(backend, width, depth):
 def test_a_prefill_gives_the_same_logits_in_chunks_of_any_size(tmp_path):
     ops, texts = CpuOps("bfloat16"), models.random_texts([700, 700])
     weights, found = load_weights(ops, build(tmp_path)[1]), []
-    for ops.routed_chunk in (50, CudaOps.routed_chunk):
+    for ops.prefill_rows in (50, CudaOps.prefill_rows):
         found.append(models.engine_logits(ops, weights, texts, 2))
     assert (found[0] == found[1]).all()
 

@@ -23,6 +23,9 @@ enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 static State states[1024];
 static unsigned shuffles;  // that the running warp has finished
 static bool reversed;
+struct Copy { void* to; char bytes[16]; unsigned size, group; };
+static std::vector<Copy> copies[1024];  // that each thread has not yet awaited
+static unsigned groups[1024];
 typedef void* Fiber[5];
 static Fiber scheduler, fibers[1024];
 static char stacks[1024][32768 + 320];
@@ -80,6 +83,7 @@ static bool run_warp(unsigned warp) {
 static bool run_block() {
     constexpr int MOST_BARRIERS = 4000;
     std::fill_n(states, blockDim.x, READY);
+    for (unsigned i = 0; i < blockDim.x; i++) copies[i].clear();
     bool is_sound = true;
     for (int barriers = 0; is_sound && barriers < MOST_BARRIERS; barriers++) {
         for (unsigned i = 0, warps = blockDim.x / 32; is_sound && i < warps; i++) is_sound = run_warp(nth(i, warps));
@@ -116,13 +120,34 @@ extern "C" void set_reversed(int reversed) { shim::reversed = reversed; }
 
 static void await_inputs() {}
 static void prefetch(const void*) {}
+
+// A copy spoils its destination at once, and arrives only when it is awaited.
+template <typename T>
+void start_copy(T& to, const void* from) {
+    std::memset(&to, 0xff, sizeof to);
+    const T value = *static_cast<const T*>(from);
+    shim::Copy copy = {&to, {}, sizeof to, shim::groups[threadIdx.x]};
+    std::memcpy(copy.bytes, &value, sizeof to);
+    shim::copies[threadIdx.x].push_back(copy);
+}
+static void close_copies() { shim::groups[threadIdx.x]++; }
+template <int LATEST>
+void await_copies() {
+    auto& own = shim::copies[threadIdx.x];
+    auto next = own.begin();
+    for (; next != own.end() && next->group + LATEST < shim::groups[threadIdx.x]; next++)
+        std::memcpy(next->to, next->bytes, next->size);
+    own.erase(own.begin(), next);
+}
+
 static void __threadfence() {}
 static void __syncthreads() { shim::stop(shim::AT_BARRIER); }
 template <typename T>
 T atomicAdd(T* to, T more) { return std::exchange(*to, *to + more); }
 static void stream(unsigned (&to)[4], const void* from) {
     struct alignas(16) Words { unsigned at[4]; };
-    std::copy_n(static_cast<const Words*>(from)->at, 4, to);
+    const Words all = *static_cast<const Words*>(from);
+    std::copy_n(all.at, 4, to);
 }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -22,7 +22,7 @@ def kernel_names(source):
 
 
 @cache
-def build(source):
+def build(source, more_flags=()):
     exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/kernels.so"
@@ -31,7 +31,9 @@ def build(source):
         # A GPU faults on a misaligned vector load, so the shim does too.
         flags += ["-fsanitize=alignment", "-fno-sanitize-recover", "-fcf-protection=none"]
         code = source.replace(PTX, SHIM) + exports
-        subprocess.run(["g++", *flags, "-xc++", "-", "-o", library], input=code, text=True, check=True)
+        subprocess.run(
+            ["g++", *flags, *more_flags, "-xc++", "-", "-o", library], input=code, text=True, check=True
+        )
         return ctypes.CDLL(library)
 
 

@@ -86,7 +86,8 @@ class Batch:
                 reader.read(self.tokens, span, slice(sequence, sequence + count))
                 progress()
 
-        shared = max(len(self._shared) - reader.margin, 0)
+        # With nobody to share it, an opening read apart would only cost one more pass.
+        shared = max(len(self._shared) - reader.margin, 0) if opening or len(lengths) > 1 else 0
         known = opening.restore(reader, self._shared) if opening else 0
         read(0, 1, known, shared)
         if opening and known < shared:

@@ -22,7 +22,7 @@ from speccost.core.errors import Refusal
 from speccost.engine.batch import Batch, Progress, Prompts
 from speccost.engine.drafters import Draft, Openings, is_head, least_prompt, make_drafter
 from speccost.engine.model import Model
-from speccost.engine.ops import COLDEST, Draw, Ops
+from speccost.engine.ops import COLDEST, Array, Draw, Ops
 from speccost.engine.weights import Weights
 from speccost.timing.stages import StageTimings
 
@@ -63,9 +63,10 @@ class Decoder:
             self.drafter.prefill(self.batch, self.target, openings, progress)
         else:
             self.batch.prefill(self.target, openings[0], progress)
-        self._record()
+        self._record(self.batch.tokens)
 
-    def _record(self) -> None:
+    def _record(self, text: Array) -> None:
+        """Prepare the stages of a step, which commits its tokens to `text`."""
         # No stage refers to the decoder: in a cycle, its caches would outlive it until the next collection.
         ops, batch, rows = self.ops, self.batch, self.depth + 1
         self.emitted = ops.mailbox((len(batch.tokens), rows + 1))
@@ -78,7 +79,7 @@ class Decoder:
             partial(self.target.predict, batch.tokens, batch.span(-1, rows), rows, batch.predicted)
         )
         self.stages["accept"] = partial(
-            ops.accept, batch.tokens, batch.predicted, batch.lengths, self.advance, self.emitted
+            ops.accept, text, batch.predicted, batch.lengths, self.advance, self.emitted
         )
         self.steps, self._touched_before = 0, int(ops.download(self.target.touched)[0])
 
@@ -92,7 +93,11 @@ class Decoder:
         return float(self.batch.host_lengths.mean())
 
     def plain(self) -> Self:
-        """A decoder at depth 0 over this one's prompts, caches and buffers. It needs no more memory."""
+        """A decoder at depth 0 over this one's prompts, caches and buffers. It needs no more memory.
+
+        It reads the text that this one has committed and never writes it, since in 16 bits the two can choose
+        different tokens. So it must not run ahead of this one.
+        """
         plain = copy.copy(self)
         plain.depth, plain.drafter, plain.batch, plain.target = (
             0,
@@ -101,7 +106,7 @@ class Decoder:
             copy.copy(self.target),
         )
         plain.target.taps, plain.target.touched = None, self.ops.zeros((1,), np.int32)
-        plain._record()
+        plain._record(self.batch.predicted)
         return plain
 
     def step(self, timings: StageTimings | None = None) -> NDArray[Any]:

@@ -173,15 +173,20 @@ def least_prompt(has_head: bool, depth: int) -> int:
     return depth + 2 if has_head else 2
 
 
-def token_drafter(ops: Ops, draft: Draft, vocab: int, width: int, capacity: int, rows: int) -> TokenDrafter:
+def token_drafter(
+    ops: Ops, draft: Draft, vocab: int, width: int, capacity: int, rows: int, chunk: int = 0
+) -> TokenDrafter:
     return (
-        SmallModel(Model(ops, draft, width, capacity, rows), vocab)
+        SmallModel(Model(ops, draft, width, capacity, rows, chunk=chunk), vocab)
         if isinstance(draft, Weights)
         else Lookup(ops)
     )
 
 
-def make_drafter(ops: Ops, draft: Draft, target: Model, width: int, capacity: int, depth: int) -> Drafter:
+def make_drafter(
+    ops: Ops, draft: Draft, target: Model, width: int, capacity: int, depth: int, chunk: int = 0
+) -> Drafter:
+    """A small model takes `chunk` as `Model` does. A head always takes its target's."""
     if isinstance(draft, Weights) and is_head(draft):
         return Eagle(ops, draft, target, width, capacity, depth)
-    return token_drafter(ops, draft, target.vocab, width, capacity, 2)
+    return token_drafter(ops, draft, target.vocab, width, capacity, 2, chunk)

@@ -51,7 +51,8 @@ def _with_room(rows: int) -> int:
 class Model:
     """Weights, with the caches and buffers for `width` sequences and up to `rows` tokens each.
 
-    Of those, it predicts after `logits`, or all.
+    Of those, it predicts after `logits`, or all. A prefill takes `chunk` rows in a pass. By default they are few, so
+    that their buffers add little to a cell's memory, unless there are experts, each of which sees few of the rows.
     """
 
     margin = 0
@@ -77,7 +78,7 @@ class Model:
         self.eps = shape.eps / shape.scales.residual**2
         predicted = width * (rows if logits is None else logits)
         self.logits = ops.zeros((_with_room(predicted), shape.vocab), np.float32)[:predicted]
-        self.chunk = chunk or (min(ops.routed_chunk, width * capacity) if shape.routing else PREFILL_ROWS)
+        self.chunk = chunk or (min(ops.prefill_rows, width * capacity) if shape.routing else PREFILL_ROWS)
         self.most_rows = most = _with_room(max(width * rows, self.chunk))
         self.residual = ops.zeros((most, shape.hidden), np.float32)
         self.normed, self.qkv, self.attended = (

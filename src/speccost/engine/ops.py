@@ -74,7 +74,7 @@ class Routes(NamedTuple):
 class Ops(Protocol):
     dtype: str  # of the weights
     activation: DTypeLike
-    routed_chunk: int  # rows in a pass of a prefill with experts, each of which sees few of them
+    prefill_rows: int  # enough in one pass that reading the weights is a small part of it
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
     def upload(self, host: NDArray[Any]) -> Array: ...

@@ -19,7 +19,12 @@ from speccost.models.shape import Shape
 
 TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}  # of a row's length; rounding stays under half of it
 HIDDEN, INNER, VOCAB, RING = 144, 1184, 1501, 7
-EXPERT_HIDDEN, EXPERT_INNER, ROUTED_ROWS = 288, 96, 14
+EXPERT_HIDDEN, EXPERT_INNER = 288, 96
+ROUTED_ROWS = (
+    150,
+    32,
+    1,
+)  # in a batch, at most: two jobs for one expert, the most that count as few, and a step at k=0
 Seen = Callable[[str, Array], None]
 DRAWS = (
     Draw(),
@@ -31,7 +36,8 @@ DRAWS = (
 DRAWN_ROWS = 4
 
 
-def check_ops(ops: Ops, shape: Shape, lengths: tuple[int, ...] = (150, 7, 66), depth: int = 4) -> None:
+def check_ops(ops: Ops, shape: Shape, lengths: tuple[int, ...] = (700, 7, 66), depth: int = 4) -> None:
+    """The first length fills the largest card, so that attention also runs with its keys in a single split."""
     shape = replace(shape, hidden=HIDDEN, inner=INNER, vocab=VOCAB)
     expected: list[NDArray[Any]] = []
     _exercise(CpuOps(ops.dtype), shape, lengths, depth, lambda _, array: expected.append(array.copy()))
@@ -150,7 +156,7 @@ def _exercise(ops: Ops, shape: Shape, sizes: tuple[int, ...], depth: int, seen: 
 
 
 def _exercise_experts(ops: Ops, shape: Shape, lengths: Array, seen: Seen) -> None:
-    """The scores are whole numbers, so that some tie, and one expert is in every row, so that it needs two jobs."""
+    """The scores are whole numbers, so that some tie, and one expert is in every row."""
     assert shape.routing
     (experts, chosen), rng = shape.routing, np.random.default_rng(1)
     shape, touched = replace(shape, hidden=EXPERT_HIDDEN, inner=EXPERT_INNER), ops.zeros((1,), np.int32)
@@ -159,11 +165,11 @@ def _exercise_experts(ops: Ops, shape: Shape, lengths: Array, seen: Seen) -> Non
         for rows, columns in ((2 * shape.inner, shape.hidden), (shape.hidden, shape.inner))
     )
     routes, gain = (
-        ops.routes(shape, len(lengths) * ROUTED_ROWS),
+        ops.routes(shape, max(ROUTED_ROWS)),
         ops.upload(np.ones(shape.hidden, np.float32)),
     )
-    for rows, is_ring in ((ROUTED_ROWS, False), (1, True)):
-        span = Span(lengths, -1, rows)
+    for most in ROUTED_ROWS:
+        span, is_ring = Span(lengths, -1, max(most // len(lengths), 1)), most == 1
         scores = rng.integers(-6, 3, (len(lengths), RING, experts) if is_ring else (span.total, experts))
         scores[..., experts // 2] = 3
         ops.route(ops.upload(scores.astype(np.float32)), shape, span, routes)

@@ -32,7 +32,7 @@ def _normed(x: Array, gain: Array, eps: float) -> Array:
 
 class CpuOps:
     activation: DTypeLike = np.float32
-    routed_chunk = 256
+    prefill_rows = 256
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype

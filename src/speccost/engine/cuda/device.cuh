@@ -37,6 +37,25 @@ __device__ inline void stream(unsigned (&to)[4], const void* from) {
                  : "l"(from));
 }
 
+// Starts a copy of 4, 8 or 16 bytes to shared memory. `to` holds nothing that can be used until it is awaited.
+template <typename T>
+__device__ inline void start_copy(T& to, const void* from) {
+    const unsigned address = unsigned(__cvta_generic_to_shared(&to));
+    if constexpr (sizeof(T) == 16)
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(sizeof(T)) : "memory");
+}
+
+// Makes one group of the copies that this thread has started since the last group, even if there are none.
+__device__ inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's LATEST groups. Other threads see the copies only after a barrier.
+template <int LATEST>
+__device__ inline void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // From Hopper on, a kernel is launched while the one before it still runs. Every kernel calls this before

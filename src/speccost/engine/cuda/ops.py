@@ -1,7 +1,7 @@
 """`Ops` on CUDA. Weights, activations and caches are 16-bit; sums, the residual and logits are float32."""
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,11 +26,11 @@ from speccost.models.shape import Shape
 
 FILES = ("device.cuh", "rows.cu", "sampler.cu", "attention.cu", "product.cu", "eagle.cu", "experts.cu")
 OWN_PRODUCT_ROWS, PRODUCT_THREADS = 16, 512  # as in product.cu
-WARPS, TILE = 4, 16  # as in attention.cu
+WARPS, MOST_WARPS, TILE = 4, 8, 16  # as in attention.cu
 LARGEST_HEAD = 128  # a block's partial sums must fit in 48 KiB of shared memory
-BLOCKS_PER_PROCESSOR = 2  # attention splits its keys until it has about this many
+BLOCKS_PER_PROCESSOR = 2  # of WARPS warps: attention splits its keys until it has about this many
 MOST_SPLITS = 32
-JOB_SLOTS, EXPERT_THREADS = 32, 128  # as in experts.cu
+JOB_SLOTS, FEW_ROWS, EXPERT_THREADS = 128, 32, 128  # as in experts.cu
 TRIALS, TRIAL_MARKS = 3, (-1, -2)
 
 
@@ -80,13 +80,13 @@ def _room(array: Array) -> int:
 
 class CudaOps(Runtime):
     activation: DTypeLike = np.uint16  # the bits of `dtype`
-    routed_chunk = 2048
+    prefill_rows = 2048
 
     def __init__(self, dtype: str) -> None:
         super().__init__()
         self.dtype = dtype
         self._split_blocks = BLOCKS_PER_PROCESSOR * self.processors
-        self._splits = self.zeros((self._split_blocks, TILE, LARGEST_HEAD + 6), np.float32)
+        self._splits = self.zeros((self._split_blocks * WARPS, TILE, LARGEST_HEAD + 6), np.float32)
         self._finished = self.zeros((self._split_blocks,), np.int32)
         self._fastest_rows: dict[tuple[Any, ...], int] = {}
 
@@ -180,10 +180,20 @@ class CudaOps(Runtime):
 
     def attend(self, qkv: Array, shape: Shape, span: Span, cache: Cache, out: Array) -> None:
         width, kv_heads, capacity, _ = cache.keys.shape
-        tiles = width * kv_heads * _blocks(span.rows * shape.heads // kv_heads, TILE)
-        splits = max(1, min(self._split_blocks // tiles, _blocks(capacity, WARPS * TILE), MOST_SPLITS))
-        arguments = qkv, shape.heads, kv_heads, *span, *cache, capacity, self._splits, self._finished, out
-        self._run("attend", (tiles, splits), 32 * WARPS, *arguments, head_dim=shape.head_dim)
+        slots, queries = width * kv_heads, span.rows * shape.heads // kv_heads
+        warps = WARPS if queries <= WARPS * TILE else MOST_WARPS
+        blocks = slots * _blocks(queries, warps * TILE)
+        wanted = self._split_blocks * WARPS // (blocks * warps)
+        splits = max(1, min(wanted, _blocks(capacity, WARPS * TILE), MOST_SPLITS))
+        run = partial(self._run, head_dim=shape.head_dim)
+        arguments = qkv, shape.heads, kv_heads, *span, *cache, capacity, self._splits
+        if queries <= TILE:
+            run("attend", (blocks, splits), 32 * warps, *arguments, self._finished, out)
+            return
+        run("attend_many", (blocks, splits), 32 * warps, *arguments, out)
+        if splits > 1:
+            grid = slots, _blocks(queries * shape.head_dim, 4 * 32 * WARPS)
+            run("merge_splits", grid, 32 * WARPS, self._splits, splits, shape.heads, kv_heads, span.rows, out)
 
     def gate(self, gate_up: Array, out: Array) -> None:
         rows, inner = out.shape
@@ -202,17 +212,22 @@ class CudaOps(Runtime):
         )
         self._run("route", (span.total, 1), 32 * _blocks(experts, 32), *arguments, *routes.scratch.arguments)
 
+    def _by_experts(self, name: str, rows: int, half: int, routes: Routes, *arguments: Any) -> None:
+        """Launch a product with matrices of 2 * half rows."""
+        name, columns = (name, 16) if rows <= FEW_ROWS else (f"{name}_many", 32)
+        jobs = _most_jobs(rows * routes.choices.shape[1], len(routes.scratch.slots))
+        self._run(name, (_blocks(half, columns), jobs), EXPERT_THREADS, *arguments)
+
     def expand(self, x: Array, gate_up: Matrix, routes: Routes, out: Array) -> None:
         lists, chosen, inner = routes.scratch, routes.choices.shape[1], out.shape[1]
-        grid = inner // 16, _most_jobs(len(x) * chosen, experts := len(lists.slots))
-        arguments = x, x.shape[1], gate_up, inner, experts, chosen, *lists.arguments, out
-        self._run("expand", grid, EXPERT_THREADS, *arguments)
+        arguments = x, x.shape[1], gate_up, inner, len(lists.slots), chosen, *lists.arguments, out
+        self._by_experts("expand", len(x), inner, routes, *arguments)
 
     def contract(self, gated: Array, down: Matrix, routes: Routes, touched: Array, x: Array) -> None:
         lists, chosen, (rows, hidden) = routes.scratch, routes.choices.shape[1], x.shape
-        grid = hidden // 32, _most_jobs(rows * chosen, experts := len(lists.slots))
+        experts = len(lists.slots)
         arguments = gated, gated.shape[1], down, hidden, experts, *lists.arguments, lists.outputs
-        self._run("contract", grid, EXPERT_THREADS, *arguments)
+        self._by_experts("contract", rows, hidden // 2, routes, *arguments)
         arguments = lists.outputs, routes.shares, hidden, experts, chosen, lists.counts, touched, x
         self._run("combine", (rows, _blocks(hidden, 4 * EXPERT_THREADS) + 1), EXPERT_THREADS, *arguments)
 

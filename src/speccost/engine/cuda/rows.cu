@@ -141,8 +141,8 @@ __device__ inline int best_token(const float* logits, int vocab) {
     return int(~unsigned(across_block(rank << 32 | ~unsigned(best), Larger())));
 }
 
-// A block a row.
-extern "C" __global__ void __launch_bounds__(1024)
+// A block a row. One block on a processor is enough, and saying so keeps its loads in registers on sm_89.
+extern "C" __global__ void __launch_bounds__(1024, 1)
 choose(const float* logits, int columns, int vocab, const int* token_ids, const int* lengths, int offset, int rows,
        int* out, int capacity) {
     await_inputs();

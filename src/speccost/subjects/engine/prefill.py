@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from statistics import median
 
 from speccost.config.settings import Measure
@@ -17,21 +18,33 @@ from speccost.timing.watchdog import Watchdog
 
 
 def time_prefill(session: Session, prompt: Sequence[int], device: Device, settings: Measure) -> PrefillTiming:
-    """Time one prompt's prefill. The first token's pass is no part of `stall_ms`: a batch runs it as a step."""
+    """Time one prompt's prefill as a server runs it: in large chunks, with the first token from the last of them.
+
+    Choosing that token is no part of `stall_ms`, since a batch does it within a step.
+    """
     ops, capacity = session.ops, len(prompt) + 1
-    batch, target = Batch(ops, [prompt], [len(prompt)], capacity), Model(ops, session.target, 1, capacity, 1)
-    drafter = make_drafter(ops, session.draft, target, 1, capacity, 1)
+    chunk = min(ops.prefill_rows, len(prompt))
+    # A batch leaves its last token for the first step, so the prompt is followed by one that is never read.
+    batch = Batch(ops, [prompt], [capacity], capacity)
+    target = Model(ops, session.target, 1, capacity, 1, chunk=chunk)
+    drafter = make_drafter(ops, session.draft, target, 1, capacity, 1, chunk)
+    last_rows = (len(prompt) - 1) % chunk + 1
+    last_chunk = batch.span(-1 - last_rows, last_rows)
 
     def once() -> tuple[float, float]:
         began = time.perf_counter()
-        drafter.prefill(batch, target, (None, None), watchdog.feed)
+        read()
         ops.synchronize()
-        read = time.perf_counter()
-        target.predict(batch.tokens, batch.span(-1, 1), 1, batch.predicted)
+        stalled = time.perf_counter()
+        choose()
         ops.synchronize()
-        return (read - began) * 1e3, (time.perf_counter() - began) * 1e3
+        watchdog.feed()
+        return (stalled - began) * 1e3, (time.perf_counter() - began) * 1e3
 
     with Watchdog(settings.timeout_seconds) as watchdog:
+        # Recorded, because a GPU can run a short prompt's kernels faster than Python launches them.
+        read = ops.record(partial(drafter.prefill, batch, target, (None, None), watchdog.feed))
+        choose = ops.record(partial(target.pick, target.residual, last_chunk, 1, batch.predicted))
         times, readings = repeated(once, device, settings)
     stall_ms, ms = map(median, zip(*times, strict=True))
     return PrefillTiming(
