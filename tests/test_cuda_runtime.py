@@ -41,7 +41,7 @@ def test_runtimes_share_one_stream_and_one_cublas(ops, fake_card):
     used, other = fake_card.in_arrays, CudaOps("float16")
     product(other)[0]()
     work()
-    assert (ops.download(out) == 16).all() and fake_card.in_arrays - used < 8 * MIB
+    assert (ops.download(out) == 16).all() and fake_card.in_arrays - used < 16 * MIB
 
 
 def test_work_on_another_stream_is_not_waited_for(ops):

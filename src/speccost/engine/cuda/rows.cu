@@ -132,17 +132,19 @@ __device__ inline int best_token(const float* logits, int vocab) {
         float some[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) some[i] = logits[min(first + i * int(blockDim.x), vocab - 1)];
+        int which = -1;  // and not its token, since keeping every token too would spill registers on sm_89
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (some[i] > top) top = some[i], best = min(first + i * int(blockDim.x), vocab - 1);
+            if (some[i] > top) top = some[i], which = i;
+        if (which >= 0) best = min(first + which * int(blockDim.x), vocab - 1);
     }
     const unsigned bits = __float_as_uint(top);
     const unsigned long long rank = bits >> 31 ? ~bits : bits | 0x80000000u;
     return int(~unsigned(across_block(rank << 32 | ~unsigned(best), Larger())));
 }
 
-// A block a row. One block on a processor is enough, and saying so keeps its loads in registers on sm_89.
-extern "C" __global__ void __launch_bounds__(1024, 1)
+// A block a row.
+extern "C" __global__ void __launch_bounds__(1024)
 choose(const float* logits, int columns, int vocab, const int* token_ids, const int* lengths, int offset, int rows,
        int* out, int capacity) {
     await_inputs();
