@@ -174,16 +174,27 @@ static unsigned narrow_pair(float low, float high) {
     return bits(low) | bits(high) << 16;
 }
 
-// The m16n8k16 fragment layout of the PTX manual.
+// The m16n8k16 fragment layout of the PTX manual. Most of the shim's time goes here, so the sums use vectors.
+[[gnu::no_sanitize("alignment", "kernel-address"), gnu::noinline]]
 static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    struct Fragments { float a[8], b[4]; } mine;
-    for (int i = 0; i < 8; i++) mine.a[i] = widen(a[i / 2] >> 16 * (i % 2));
-    for (int i = 0; i < 4; i++) mine.b[i] = widen((i < 2 ? b0 : b1) >> 16 * (i % 2));
-    const Fragments* lanes = shim::share(mine);
+    typedef float Four __attribute__((vector_size(16)));
+    static const std::vector<float> table = [] {
+        std::vector<float> all(65536);
+        for (unsigned bits = 0; bits < all.size(); bits++) all[bits] = widen(bits);
+        return all;
+    }();
+    static struct { Four rows[16][4], columns[8][4]; } buffers[2];
+    auto& [rows, columns] = buffers[shim::shuffles % 2];
+    const float* wide = table.data();
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    // A lane has depths 2t, 2t + 1, 2t + 8 and 2t + 9 of rows g and g + 8, and of column g.
+    rows[g][t] = Four{wide[a[0] & 0xffff], wide[a[0] >> 16], wide[a[2] & 0xffff], wide[a[2] >> 16]};
+    rows[g + 8][t] = Four{wide[a[1] & 0xffff], wide[a[1] >> 16], wide[a[3] & 0xffff], wide[a[3] >> 16]};
+    columns[g][t] = Four{wide[b0 & 0xffff], wide[b0 >> 16], wide[b1 & 0xffff], wide[b1 >> 16]};
+    shim::stop(shim::AT_SHUFFLE);
     for (int i = 0; i < 4; i++) {
-        const int row = threadIdx.x % 32 / 4 + 8 * (i / 2), column = threadIdx.x % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; k++)
-            c[i] += lanes[row % 8 * 4 + k % 8 / 2].a[k % 2 + 2 * (row / 8) + 4 * (k / 8)] *
-                    lanes[column * 4 + k % 8 / 2].b[k % 2 + 2 * (k / 8)];
+        const Four *row = rows[g + 8 * (i / 2)], *column = columns[2 * t + i % 2];
+        const Four sums = row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+        c[i] += sums[0] + sums[1] + sums[2] + sums[3];
     }
 }
