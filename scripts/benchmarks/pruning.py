@@ -12,7 +12,7 @@ from speccost.config.settings import Plan
 from speccost.planning.decisions import Candidate, step_for
 from speccost.planning.measured import MeasuredModel
 from speccost.planning.planner import Planner
-from speccost.planning.pruning import reason_to_skip
+from speccost.planning.search import reason_to_skip
 from speccost.tables.acceptance import from_rates
 from speccost.tables.table import CostTable
 

@@ -19,7 +19,7 @@ from speccost.core.store import read_table, write_table
 
 ROOT = Path(__file__).parents[2]
 QUICK = {"min_steps": 5, "max_seconds": 0.05, "warmup_seconds": 0.01, "max_contention": 1}
-QUICK |= {"prefill": False, "idle_seconds": 0.02}
+QUICK |= {"prefill": False, "idle_seconds": 0.02, "extra_seconds": 0}
 STEPS = {"name": "s", "kind": "python", "factory": "steps.py:make"}
 
 

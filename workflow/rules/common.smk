@@ -195,8 +195,12 @@ def sweeps_of_block(wildcards):
     return paths(in_block(wildcards), "sweep")
 
 
-def traces_to_prune_by(wildcards):
-    return [str(path) for sweep in in_block(wildcards) if sweep.is_pruned for path in PIPELINE.trace(sweep)]
+def acceptance_of_block(wildcards):
+    """Acceptance says which cells the answer hangs on. Only a pruned search cannot do without it."""
+    sweeps, work = in_block(wildcards), pipeline().request.work_of
+    traces = [str(path) for sweep in sweeps if sweep.is_pruned for path in PIPELINE.trace(sweep)]
+    is_wanted = any(work(sweep).traces and sweep.settings.measure.extra_seconds != 0 for sweep in sweeps)
+    return traces + [f"results/{wildcards.subject}/unfinished/acceptance.json"] * is_wanted
 
 
 def sweeps_to_trace(wildcards):

@@ -3,7 +3,7 @@ rule measure:
     input:
         request=str(REQUEST),
         sweeps=sweeps_of_block,
-        traces=traces_to_prune_by,
+        acceptance=acceptance_of_block,
     output:
         temp("results/{subject}/unfinished/block{block}.json"),
     log:

@@ -25,7 +25,10 @@ DEPTH_KEYS = ("num_speculative_tokens", "max_draft_len", "draft_len_")  # of vLL
 
 class Measure(Section):
     # These keys do not change what a step costs, so changing them keeps the stored cells.
-    free_keys: ClassVar = {"timeout_seconds", "max_contention", "idle_seconds", "prefill", "load_seconds"}
+    free_keys: ClassVar = {
+        *("timeout_seconds", "max_contention", "patience_seconds", "extra_seconds"),
+        *("idle_seconds", "prefill", "load_seconds"),
+    }
 
     precision: Share = Field(0.01, gt=0, lt=1)
     min_steps: Whole = Field(15, ge=2, le=1_000_000)
@@ -37,6 +40,8 @@ class Measure(Section):
     prefill: bool = True
     load_seconds: Real = Field(60, ge=1e-3, le=86_400)
     max_contention: Share = Field(0.15, ge=0, le=1)
+    patience_seconds: Real = Field(180, ge=0, le=86_400)
+    extra_seconds: Real | None = Field(None, ge=0, le=86_400)  # by default it goes by the planned visits
     timeout_seconds: Real = Field(900, ge=1e-3, le=86_400)
 
 

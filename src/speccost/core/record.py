@@ -57,6 +57,14 @@ class Key(NamedTuple):
         return f"n={self.n} {depth}" + (f" repeat={self.repeat}" if self.repeat > 1 else "")
 
 
+class OpenQuestion(NamedTuple):
+    """Whether a depth beats a width's present choice, where more visits to these cells could tell."""
+
+    keys: list[Key]
+    is_verdict: bool  # the choice is k=0, so the question is whether to speculate at all
+    possible_gain: float
+
+
 class Part(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
@@ -139,13 +147,14 @@ class Visit(Part):
     took_turns: bool = False  # with the reference, so that drift is the same in both
     ratio_margin: float | None = None  # of the step over the reference's, as a share, from inside the window
     prefill: list[PrefillTiming] | None = None  # where it was measured beside this cell
+    is_set_aside: bool = False  # it stood out and did not recur, so no figure rests on it
     process: str = ""
     run: dict[str, Any] = {}  # host, card and time, which may differ between visits
 
 
 class Cell(Part):
     key: Key
-    result: Result  # over all the visits
+    result: Result  # over all the visits that are kept
     visits: list[Visit] = []
     settings: dict[str, Any] = {}
     setup: dict[str, Any] = {}  # device, driver, models, method: the same in all of a table's cells
@@ -154,6 +163,10 @@ class Cell(Part):
     digest: str = ""
     generation: int = 0  # raised by measuring everything again; a table holds only one
     content: str = Field("", exclude=True)  # a digest of the file that it was read from
+
+    @property
+    def kept_visits(self) -> list[Visit]:
+        return [visit for visit in self.visits if not visit.is_set_aside]
 
 
 @dataclass

@@ -18,6 +18,7 @@ from speccost.devices.device import Device, Peak
 
 POWERCAP = Path("/sys/class/powercap")
 USABLE_MEMORY = 0.8  # of the total, on a machine that is otherwise idle
+QUIET_S = 0.4
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -108,6 +109,16 @@ def _waits_and_foreign_use() -> tuple[dict[Path, float], float]:
             for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
                 waits[file] = int(file.read_text().split()[1]) / 1e9
     return waits, foreign
+
+
+def await_quiet(seconds: float, max_contention: float) -> None:
+    """Wait until other processes use less than this share of a core, but no longer than `seconds`."""
+    until, foreign = time.monotonic() + seconds, _waits_and_foreign_use()[1]
+    while time.monotonic() < until:
+        time.sleep(QUIET_S)
+        before, foreign = foreign, _waits_and_foreign_use()[1]
+        if foreign - before < max_contention * QUIET_S:
+            return
 
 
 @dataclass

@@ -1,15 +1,34 @@
 """A cell's record from its visits. Each visit counts the same, however many steps it took."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speccost.core.record import REFERENCE, SAMPLES, Cell, Result, Telemetry, read_cell_and_samples
+from speccost.core.record import REFERENCE, SAMPLES, Cell, Result, Telemetry, Visit, read_cell_and_samples
 from speccost.devices.meter import add_readings
 from speccost.measuring.history import StoredCell
 from speccost.timing.distribution import Distribution
+
+
+class StoredVisit(NamedTuple):
+    """A visit's file and, if its reference was started apart from it, that one's."""
+
+    own: StoredCell
+    reference: StoredCell | None
+
+    @property
+    def is_measured(self) -> bool:
+        return self.own.cell.result.status == "measured"
+
+    @property
+    def visit(self) -> Visit:
+        plain = self.reference and self.reference.cell.result
+        found = {"reference": plain} if plain and plain.status == "measured" else {}
+        return self.own.cell.visits[0].model_copy(update=found)
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:
@@ -50,28 +69,34 @@ def _combine(results: Sequence[Result], step_ms: list[float]) -> Result:
     return whole
 
 
-def assemble(visits: Sequence[tuple[StoredCell, StoredCell | None]]) -> tuple[Cell, pa.Table]:
-    """Return a cell's record and samples, from each visit's file and, if it is separate, that of its k=0 run."""
-    cells, tables = [], []
-    for own, reference in visits:
-        cell, samples = read_cell_and_samples(own.path)
-        cells.append(cell)
-        tables.append(samples)
-        if reference and reference.cell.result.status == "measured":
-            cell.visits[0].reference = reference.cell.result
-            steps = read_cell_and_samples(reference.path)[1]
-            for name, value in (("k", cell.key.k), ("stage", REFERENCE)):
-                column = pa.repeat(pa.scalar(value, SAMPLES.field(name).type), len(steps))
-                steps = steps.set_column(SAMPLES.names.index(name), name, column)
-            tables.append(steps)
-    samples, record = pa.concat_tables(tables), cells[-1].model_copy()
-    record.visits = [cell.visits[0] for cell in cells]
+def _samples(path: Path, **constants: int | str) -> pa.Table:
+    samples = read_cell_and_samples(path)[1]
+    for name, value in constants.items():
+        column = pa.repeat(pa.scalar(value, SAMPLES.field(name).type), len(samples))
+        samples = samples.set_column(SAMPLES.names.index(name), name, column)
+    return samples
+
+
+def assemble(visits: Sequence[StoredVisit], set_aside: int | None = None) -> tuple[Cell, pa.Table]:
+    """Return a cell's record and samples. The visit at the index `set_aside` is listed, and counts for nothing."""
+    cells, tables = [own.cell for own, _ in visits], []
+    record = cells[-1].model_copy(update={"visits": [each.visit for each in visits]})
     seconds = sum(cell.run["seconds"] for cell in cells)
     record.run = record.run | {"seconds": seconds, "reference_was_started": any(each for _, each in visits)}
     # A cell that fitted only some of the time does not fit.
     if unmeasured := [cell.result for cell in cells if cell.result.status != "measured"]:
         record.result = unmeasured[0]
         return record, SAMPLES.empty_table()
+    for index, (own, reference) in enumerate(visits):
+        record.visits[index].is_set_aside = index == set_aside
+        if index != set_aside:
+            tables.append(_samples(own.path, visit=index + 1))
+            if reference:
+                tables.append(_samples(reference.path, visit=index + 1, k=record.key.k, stage=REFERENCE))
+    samples = pa.concat_tables(tables)
     step_ms = samples["ms"].filter(pc.equal(samples["stage"], "step")).to_pylist()
-    record.result = _combine([cell.result for cell in cells], step_ms)
+    record.result = _combine([visit.result for visit in record.kept_visits], step_ms)
+    record.result.telemetry.idle_w = cells[
+        0
+    ].result.telemetry.idle_w  # read apart from the first visit's window
     return record, samples

@@ -15,6 +15,7 @@ class PlannedVisit(NamedTuple):
 
     key: Key
     sweeps: list[Sweep]
+    rank: int  # a start's visits go by rank, also when one is tried again
 
     @property
     def name(self) -> str:
@@ -22,6 +23,9 @@ class PlannedVisit(NamedTuple):
         if not variant or len(self.sweeps) == 1:
             return first.name
         return f"{variant.whole.name} (context {variant.context})" if variant.context else variant.whole.name
+
+
+PlannedStart = tuple[ProcessStart, list[PlannedVisit]]
 
 
 def reference_of(sweep: Sweep, key: Key) -> Key | None:
@@ -35,8 +39,11 @@ def reference_of(sweep: Sweep, key: Key) -> Key | None:
     return plain if kind.one_depth_a_start and kind.can_measure(key) and kind.can_measure(plain) else None
 
 
-def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[ProcessStart, list[PlannedVisit]]]:
-    """Yields each start with what to visit in it, references among them. It serves every context of one drafter."""
+def starts(cells: Sequence[tuple[Sweep, Key]], further: int = 0) -> Iterator[PlannedStart]:
+    """Yields each start with what to visit in it, references among them. It serves every context of one drafter.
+
+    They are those of the planned rounds, or of the one further round with this number.
+    """
     if not cells:
         return
     first = cells[0][0]
@@ -47,23 +54,25 @@ def starts(cells: Sequence[tuple[Sweep, Key]]) -> Iterator[tuple[ProcessStart, l
         return digest([first.settings.seed, first.kind.subject.name, parts])
 
     # By repeat, then by the start's depth and drafter, then by cell and context.
-    grouped: dict[int, dict[tuple[int | None, str], dict[tuple[Key, int], PlannedVisit]]] = {}
+    grouped: dict[int, dict[tuple[int | None, str], dict[tuple[Key, int], list[Sweep]]]] = {}
     for sweep, own in cells:
         variant = sweep.kind.variant
         drafter, context = (variant.drafter, variant.context) if variant else ("", None)
         for key in filter(None, (own, reference_of(sweep, own))):
             process = (key.k, drafter if key.k else "") if is_apart else (None, drafter)
             stops = grouped.setdefault(key.repeat, {}).setdefault(process, {})
-            if sweep not in (served := stops.setdefault((key, context or 0), PlannedVisit(key, [])).sweeps):
+            if sweep not in (served := stops.setdefault((key, context or 0), [])):
                 served.append(sweep)
 
-    for repeat, visit in product(sorted(grouped), range(1, first.kind.visits + 1)):
+    for repeat, visit in product(sorted(grouped), [further] if further else range(1, first.kind.visits + 1)):
         decides = first.is_pruned and visit == 1  # from shallow to deep
         processes = sorted(grouped[repeat], key=lambda each: each if decides else shuffled(each, repeat))
         # k=0 starts first and last, so that any drift over the sweep shows between its visits.
         for depth, drafter in sorted(processes, key=lambda each: bool(each[0]) == bool(visit % 2)):
             stops = grouped[repeat][depth, drafter]
-            order = [stops[each] for each in sorted(stops, key=lambda each: shuffled(each, visit))]
             # k=0 comes first, before the process holds a drafter that would count as its memory.
-            order.sort(key=lambda stop: stop.key.k if decides else bool(stop.key.k))
-            yield ProcessStart(repeat, visit, depth, drafter), order
+            order = [
+                PlannedVisit(key, stops[key, context], key.k if decides else bool(key.k))
+                for key, context in sorted(stops, key=lambda each: shuffled(each, visit))
+            ]
+            yield ProcessStart(repeat, visit, depth, drafter), sorted(order, key=lambda stop: stop.rank)

@@ -1,12 +1,10 @@
 """Reports how much of a measure job is done, and how long the rest will take.
 
-The time left is the visits ahead at their mean so far, plus the starts ahead at theirs: a server's start can
-take longer than all of its visits.
+The time left is the starts ahead at their pace so far, plus the other visits ahead at theirs. A start includes its
+first visit, which may load a model, and on a server it can take longer than all of its visits.
 """
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -16,34 +14,35 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
-@dataclass
-class Pace:
-    """Tracks how long one kind of work, visits or starts, has taken and how many of them are left."""
-
-    ahead: int = 0
-    count: int = 0
-    seconds: float = 0
-
-    @contextmanager
-    def timing(self, count: int = 1) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.count += count
-        self.seconds += time.monotonic() - began
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self.ahead, 0) * self.seconds / max(self.count, 1)
+def _pace(seconds: list[float]) -> float:
+    """The longest is left out, since some work is done only once: compiling, or waiting for idle power."""
+    usual = sorted(seconds)[:-1] or seconds
+    return sum(usual) / max(len(usual), 1)
 
 
 @dataclass
 class Progress:
     done: int = 0
     total: int = 0
-    visits: Pace = field(default_factory=Pace)
-    starts: Pace = field(default_factory=Pace)
+    visits_ahead: int = 0
+    starts_ahead: int = 0
+    visits_s: list[float] = field(default_factory=list)  # what each took
+    starts_s: list[float] = field(default_factory=list)
 
-    def line(self, text: str) -> str:
-        left = self.visits.seconds_left + self.starts.seconds_left
-        is_known = self.visits.count and left >= 0.5
-        return f"[{self.done}/{self.total}] {text}" + (f" (about {duration(left)} left)" if is_known else "")
+    def expected_s(self, starts: int, visits: int) -> float:
+        return starts * _pace(self.starts_s) + max(visits - starts, 0) * _pace(self.visits_s)
+
+    def advance(self, visits: int) -> None:
+        """Passes one place in the order. It is no visit if its cell has ended before."""
+        self.done, self.visits_ahead = self.done + 1, self.visits_ahead - visits
+
+    def line(self, text: str, spare_s: Callable[[float], float]) -> str:
+        """`spare_s` gives the most that further visits may add to those ahead."""
+        line, left = (
+            f"[{self.done}/{self.total}] {text}",
+            self.expected_s(self.starts_ahead, self.visits_ahead),
+        )
+        if left < 0.5 or (len(self.visits_s) < 2 and self.visits_ahead > self.starts_ahead):
+            return line
+        least, most = duration(left), duration(left + spare_s(left))
+        return f"{line} (about {least} left{f', or up to {most}' * (most != least)})"

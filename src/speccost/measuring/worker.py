@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from speccost.core.children import start_kept
-from speccost.core.errors import Infeasible, OutOfMemory, Refusal, Vacuous
+from speccost.core.errors import Disturbed, Infeasible, OutOfMemory, Refusal, Vacuous
 from speccost.core.provenance import here_and_now
 from speccost.core.record import Key, Result, Samples, Visit
 from speccost.devices.device import Lease
@@ -34,6 +34,7 @@ class Reply:
     visit: Visit | None = None
     samples: Samples = field(default_factory=Samples)
     is_out_of_memory: bool = False
+    is_disturbed: bool = False  # the failure may not happen again, and the process lives on
     is_spent: bool = False
 
 
@@ -56,6 +57,8 @@ def _visit(bench: Bench, key: Key, context: int | None) -> Reply:
     reply = Reply()
     try:
         reply.visit, reply.samples = bench.visit(key.n, key.k, context or 0)
+    except Disturbed as error:
+        return Reply(str(error), is_disturbed=True, is_spent=bench.is_spent())
     except Infeasible as error:
         reply.visit = Visit(result=Result(status="infeasible", reason=str(error)))
         reply.is_out_of_memory = isinstance(error, OutOfMemory)
@@ -83,7 +86,7 @@ def serve(descriptor: int) -> None:
 
 
 class Worker:
-    """The job's handle on the measuring process. After a reply that has a failure or is spent, only `close` is left."""
+    """The job's handle on the measuring process. After a lasting failure, only `close` is left."""
 
     def __init__(self, kind: CellKind[Any], start: ProcessStart, lease: Lease, logs: Path) -> None:
         self._name, self.visits = secrets.token_hex(4), 0

@@ -67,6 +67,11 @@ class Contest(NamedTuple):
         return math.hypot(self.step_noise, self.token_noise)
 
     @property
+    def possible_gain(self) -> float:
+        """The gain at the best end of the interval."""
+        return 1 - self.ratio * math.exp(-self.noise)
+
+    @property
     def is_clear_gain(self) -> bool:
         return math.log(self.ratio) + self.noise < 0
 
@@ -174,18 +179,25 @@ class Planner:
             for metric, allowed in self.settings.tolerance.items()
         )
 
+    def hopeful(
+        self, drafting: Sequence[Candidate], choice: Candidate, base: Candidate
+    ) -> list[tuple[Contest, Candidate]]:
+        """Returns the other depths that would gain `min_gain` on the choice at the best end of their intervals."""
+        contests = [
+            (self.contest(each, choice, base), each)
+            for each in drafting
+            if not (each.k == choice.k or each.gap or self.lacking(each))
+            and self._may_keep_tolerances(each, base)
+        ]
+        least = max(self.settings.min_gain - ROUNDING, ROUNDING)
+        return [pair for pair in contests if pair[0].possible_gain >= least]
+
     def doubt(self, drafting: Sequence[Candidate], base: Candidate) -> str | None:
         """Says why some depth may pay after all, and what would settle it."""
-        measured = [each for each in drafting if not each.gap]
-        judged = [
-            each for each in measured if not self.lacking(each) and self._may_keep_tolerances(each, base)
-        ]
-        contests = [(self.contest(each, base, base), each) for each in judged]
-        least = max(self.settings.min_gain - ROUNDING, ROUNDING)
-        if not (
-            hopeful := [pair for pair in contests if 1 - pair[0].ratio * math.exp(-pair[0].noise) >= least]
-        ):
-            doubts = [f"at k={each.k}, {why}" for each in measured if (why := self.lacking(each))]
+        if not (hopeful := self.hopeful(drafting, base, base)):
+            doubts = [
+                f"at k={each.k}, {why}" for each in drafting if not each.gap and (why := self.lacking(each))
+            ]
             if drafting and all(each.gap == REFUSED_DEPTH for each in drafting):
                 doubts.append("the server started at none of the depths. Check the drafter, and `depths`")
             if any(each.gap == Reason.BUDGET_EXHAUSTED for each in drafting):

@@ -1,5 +1,6 @@
 """What a reader must know about a subject's measurements before trusting its numbers."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from speccost.core.record import PRICED
 from speccost.core.words import batch_sizes, listed
 from speccost.report.evidence import Evidence
 from speccost.tables.table import CostTable, read_frame
+from speccost.timing.outliers import TIMES_USUAL
 
 SUSPECT = 1.05
 NONE_ACCEPTED = 1.02  # tokens a step
 LAGGING = 1.15
+TWO_SPEEDS = 0.15  # between the logarithms of a cell's visits, beyond what the other cells show
 UNLIKE_SHARE, UNLIKE_TOKENS = 1.1, 48
 c = pl.col
 
@@ -56,6 +59,27 @@ def _on_measurements(table: CostTable, records: Path) -> Iterator[str]:
         yield f"{eager} cells ran steps outside the server's CUDA graphs, which is much slower."
 
 
+def _on_visits(visits: pl.DataFrame) -> Iterator[str]:
+    def named(cells: pl.DataFrame) -> str:
+        return listed(f"n={n} k={k}" for n, k in cells.select("n", "k").unique(maintain_order=True).rows())
+
+    if len(aside := visits.filter("is_set_aside")):
+        yield (
+            f"Set aside: {len(aside)} of {len(visits)} visits, which stood out and did not recur, at {named(aside)}."
+        )
+    cost = (c("wall_ms") / c("reference_ms").fill_null(1)).log()
+    cells = (
+        visits.filter(~c("is_set_aside"))
+        .group_by("n", "k", maintain_order=True)
+        .agg(span=cost.max() - cost.min())
+    )
+    if len(uneven := cells.filter(c("span") > TWO_SPEEDS + TIMES_USUAL * c("span").median())):
+        yield (
+            f"The step has more than one speed at {named(uneven)}, where one visit cost "
+            f"{math.exp(max(uneven['span'])):.2f} times what another did. Only the intervals there are wider for it."
+        )
+
+
 def notes_on(evidence: Evidence) -> list[str]:
     """Returns those on the recommended drafter. A note that holds at only some of its contexts names them."""
     choice, noted = evidence.recommendation.choice, dict[str, list[int]]()
@@ -63,6 +87,7 @@ def notes_on(evidence: Evidence) -> list[str]:
         notes = [*table.provenance.conditions.remarks, *table.provenance.caveats]
         if not evidence.scenario.is_predicted:
             notes += _on_measurements(table, kind.folder / "records.parquet")
+            notes += _on_visits(read_frame(kind.folder / "visits.parquet"))
         if not (evidence.scenario.is_predicted and evidence.scenario.load):
             unfitting = table.frame.filter(status="infeasible").group_by("reason", maintain_order=True)
             for why, widths, least in unfitting.agg("n", c("k").min()).head(3).rows():

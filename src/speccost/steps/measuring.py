@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
@@ -18,11 +18,14 @@ from speccost.measuring.block import BlockRunner
 from speccost.measuring.history import History, trace_copy
 from speccost.measuring.ledger import Ledger
 from speccost.measuring.order import starts
+from speccost.measuring.progress import duration
 from speccost.measuring.stored import stored_facts
 from speccost.measuring.sweep import Sweep
 from speccost.steps.job import Job
+from speccost.steps.record import SAID
 from speccost.steps.request import Outcomes, Request
-from speccost.steps.tables import acceptance_of, reason_to_prune
+from speccost.steps.search import TableSearch
+from speccost.steps.tables import acceptance_of
 from speccost.subjects.config import config_of
 from speccost.subjects.traffic import Trace
 
@@ -34,7 +37,7 @@ def list_cells(sweep: Sweep, request: Request) -> None:
         with naming(sweep.name):
             facts = sweep.kind.check(sweep.max_depth, here=not request.on_cluster)
     planned = starts([(sweep, key) for key in sweep.keys])
-    order = [key for start, stops in planned if start.visit == 1 for key, _ in stops if key.k >= 0]
+    order = [stop.key for start, stops in planned if start.visit == 1 for stop in stops if stop.key.k >= 0]
     provenance = {
         "subject": sweep.name,
         "settings": sweep.made_under,
@@ -54,23 +57,38 @@ def measure(job: Job) -> None:
             keys=list(map(Key.of, work.blocks[job.block - 1])),
             forced=set(map(Key.of, work.forced)),
             facts=read_stamp(sweep.path("sweep")).provenance["facts"],
-            reason_to_skip=partial(reason_to_prune, sweep),
+            search=TableSearch(sweep),
         )
         for sweep in job.study.sweeps
         if (work := request.work_of(sweep)).blocks[job.block - 1]
     ]
     BlockRunner(ledgers, job.gpus, request.command("-R", "measure")).measure()
+    busy = any(ledger.disturbed for ledger in ledgers) and _stayed_busy(ledgers, request)
     for ledger in ledgers:
         sweep, own = ledger.sweep, outcomes.setdefault(ledger.sweep.place, {})
         for key, outcome in ledger.outcomes.items():
-            if isinstance(outcome, str):
+            if busy and key in ledger.disturbed:
+                own[key.stem] = {"shared failure": busy}
+            elif isinstance(outcome, str):
                 failure = (
                     f"{sweep.name}: cell {key} {outcome}\nMeasure it again: {request.mend(sweep, [key])}"
                 )
                 own[key.stem] = {"failure": failure}
             else:
                 own[key.stem] = {"record": str(outcome)}
-    write_text(job.study.folder / f"unfinished/block{job.block}.json", json.dumps(outcomes))
+    write_text(path := job.study.folder / f"unfinished/block{job.block}.json", json.dumps(outcomes))
+    path.with_suffix(SAID).unlink(missing_ok=True)
+
+
+def _stayed_busy(ledgers: Sequence[Ledger], request: Request) -> str:
+    cells = [(ledger, key) for ledger in ledgers for key in sorted(ledger.disturbed)]
+    (first, key), forced = cells[0], [own.sweep.cell_path(key) for own, key in cells if key in own.forced]
+    which = f"{len(cells)} cells were" if len(cells) > 1 else f"cell {key} was"
+    return (
+        f"{first.sweep.kind.subject.name}: {which} not measured, since no quiet moment came in "
+        f"{duration(first.sweep.settings.measure.patience_seconds)}: {first.outcomes[key]}\n"
+        f"Finished visits are kept. Run again: {request.command('-f', *map(str, forced)) if forced else request.again}"
+    )
 
 
 def acceptance(job: Job) -> None:

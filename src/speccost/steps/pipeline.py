@@ -13,6 +13,7 @@ from speccost.core.record import Key
 from speccost.core.store import carries
 from speccost.devices.discovery import visible_gpus
 from speccost.devices.locks import hold_cpu
+from speccost.measuring.block import extra_seconds
 from speccost.measuring.history import History, trace_copy
 from speccost.measuring.progress import duration
 from speccost.measuring.study import Study, studies_of
@@ -197,6 +198,11 @@ def _duration(sweep: Sweep, cells: int) -> str:
         return ""
     finished = [cell for cell in sweep.published.values() if cell.visits and cell.digest == sweep.cell_digest]
     if finished:
-        seconds = cells * sum(cell.run["seconds"] for cell in finished) / len(finished)
-        return f", about {duration(seconds)} on the device, going by the finished ones"
-    return f", roughly {duration(cells * sweep.kind.cell_seconds)} on the device, or more if it is slow"
+        each = sum(cell.run["seconds"] / len(cell.visits) for cell in finished) / len(finished)
+        seconds = cells * each * sweep.kind.visits
+        said = f", about {duration(seconds)} on the device, going by the finished ones"
+    else:
+        seconds = cells * sweep.kind.cell_seconds
+        said = f", roughly {duration(seconds)} on the device, or more if it is slow"
+    extra_s = extra_seconds(sweep.settings.measure, seconds)
+    return said + (f". Settling the answer may add {duration(extra_s)}" if extra_s else "")

@@ -9,8 +9,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from speccost.core.errors import fail
+from speccost.core.errors import EXPLAINED, fail
 from speccost.core.files import copy_file
+
+SAID = ".said"  # beside a block's outcomes, once a job has given the failure that several cells share
 
 
 def record(subject: str, output: Path, request: Path, block: Path | None = None) -> str | None:
@@ -21,6 +23,12 @@ def record(subject: str, output: Path, request: Path, block: Path | None = None)
         return (
             None if output.exists() else f"{output.stem} is not measured for {subject} in this configuration"
         )
+    if block and "shared failure" in outcome:
+        try:
+            block.with_suffix(SAID).touch(exist_ok=False)
+        except FileExistsError:
+            sys.exit(EXPLAINED)
+        return str(outcome["shared failure"])
     if "failure" in outcome:
         return str(outcome["failure"])
     source = Path(outcome["record"])

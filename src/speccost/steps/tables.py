@@ -1,7 +1,5 @@
 """The stages from the cells to the tables. Each file after validation carries the provenance of the records."""
 
-from collections.abc import Sequence
-
 import polars as pl
 import pyarrow as pa
 
@@ -12,8 +10,6 @@ from speccost.core.store import find_stamp, read_stamp
 from speccost.measuring.stored import stored_facts
 from speccost.measuring.study import Study
 from speccost.measuring.sweep import Sweep
-from speccost.planning.decisions import Reason
-from speccost.planning.pruning import reason_to_skip
 from speccost.steps.build import Outputs
 from speccost.steps.request import Request
 from speccost.tables import acceptance, cost
@@ -108,10 +104,8 @@ def acceptance_of(sweep: Sweep, trace: pl.DataFrame) -> Acceptance:
     return acceptance.from_batches(trace)
 
 
-def _acceptance(sweep: Sweep, records: pl.DataFrame) -> Acceptance | None:
+def untraced_acceptance(sweep: Sweep, records: pl.DataFrame) -> Acceptance | None:
     source, given = sweep.kind.acceptance_source, sweep.kind.given_acceptance
-    if sweep.trace_file and sweep.trace_file.exists():
-        return acceptance_of(sweep, read_frame(sweep.trace_file))
     if source in ("trace", "given"):
         return acceptance.from_rates(given.rates if given else None, sweep.max_depth)
     return acceptance.from_records(records) if source == "server" else None
@@ -145,7 +139,8 @@ def cost_files(table: pl.DataFrame, provenance: Provenance) -> Outputs:
 def cost_table(sweep: Sweep, request: Request) -> Outputs:
     provenance = Provenance.model_validate(read_stamp(sweep.path("records")).provenance)
     records, (replica,) = read_frame(sweep.path("records")), provenance.replicas
-    provenance.conditions, tokens = _conditions(sweep, provenance, request), _acceptance(sweep, records)
+    provenance.conditions, trace = _conditions(sweep, provenance, request), sweep.trace_file
+    tokens = acceptance_of(sweep, read_frame(trace)) if trace else untraced_acceptance(sweep, records)
     replica.context, replica.draft = provenance.conditions.context, sweep.kind.drafter
     if tokens:
         provenance.between = [(*depths, margin) for depths, margin in tokens.between.items()]
@@ -160,14 +155,3 @@ def combine(study: Study, request: Request) -> Outputs:
     provenance = tables[0].provenance.shared()
     provenance.replicas = [replica for each in tables for replica in each.provenance.replicas]
     return cost_files(pl.concat(each.frame for each in tables), provenance)
-
-
-def reason_to_prune(sweep: Sweep, key: Key, shallower: Sequence[Cell]) -> str | None:
-    instrument = pick_instrument(shallower, sweep.settings.energy, sweep.settings.energy_instrument)
-    records = records_frame(shallower, instrument)
-    found = _acceptance(sweep, records)
-    table = cost.cost_table(records, visits_frame(shallower, instrument), found, sweep.kind.acceptance_source)
-    known = dict(found.frame.select("k", "tokens_per_step").iter_rows()).get(key.k) if found else None
-    reason, variant = reason_to_skip(table, key.k, known, sweep.settings.plan), sweep.kind.variant
-    # A depth that loses at this context may still be the best for the mix, which needs its cost at every one.
-    return None if reason == Reason.SUBSUMED and variant and variant.is_mixed else reason

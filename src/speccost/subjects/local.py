@@ -1,7 +1,5 @@
 """Checks, locks and meters this machine's devices for a subject that is measured here."""
 
-import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,7 +7,7 @@ from pydantic import Field
 
 from speccost.config.section import Whole, also
 from speccost.config.settings import Settings
-from speccost.core.errors import Disturbed, Refusal
+from speccost.core.errors import Refusal
 from speccost.core.record import Reading, Result
 from speccost.devices.cpu import cpu_meter, use_cpu
 from speccost.devices.device import Device, Lease
@@ -19,16 +17,12 @@ from speccost.devices.leases import GpuNeed, candidate_gpus, lease_cpu, lease_gp
 from speccost.devices.meter import joules_over
 from speccost.subjects.kind import LiveKind, LiveSubject
 
-ATTEMPTS = 3
-PAUSE_S = 2
-
 
 class LocalSubject(LiveSubject):
     device: Annotated[Literal["auto", "cpu", "cuda"], also({"gpu": "cuda"})] = "auto"
     threads: Whole | None = Field(None, ge=1, le=4096)
 
 
-T = TypeVar("T")
 L = TypeVar("L", bound=LocalSubject)
 
 
@@ -59,16 +53,6 @@ def use(settings: Settings, lease: Lease, threads: int | None = None) -> Device:
     device = use_gpus(lease) if lease.gpus else use_cpu(threads, settings.measure.max_contention)
     device.run["gpus"] = len(lease.gpus)
     return metered(settings, device)
-
-
-def undisturbed(attempt: Callable[[], T]) -> T:
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return attempt()
-        except Disturbed as error:
-            print(f"measuring again: {error}", flush=True)
-            time.sleep(PAUSE_S)
-    return attempt()
 
 
 def add_joules(result: Result, step: list[Reading], draft: list[Reading], depth: int) -> None:

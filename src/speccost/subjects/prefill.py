@@ -1,13 +1,14 @@
 """The prompt lengths and the timing loop that the engine and the servers share for prefill."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from speccost.config.settings import Measure
+from speccost.core.errors import Disturbed
 from speccost.core.record import Reading
 from speccost.devices.device import Device
 from speccost.devices.meter import run_metered
-from speccost.subjects.local import undisturbed
 
 LONG = 1024  # tokens; above it attention makes prefill non-linear, so a third length is measured
 WINDOW_S = 0.3
@@ -28,4 +29,6 @@ def repeated(once: Callable[[], T], device: Device, settings: Measure) -> tuple[
                 once, device.sensors, warmup_s, min(WINDOW_S, settings.max_seconds or WINDOW_S)
             )
 
-    return undisturbed(window)
+    with suppress(Disturbed):  # a moment spoils so short a window, and is not worth its whole visit
+        return window()
+    return window()

@@ -20,7 +20,7 @@ from speccost.devices.device import Device
 from speccost.devices.memory import is_out_of_memory, release_memory
 from speccost.devices.meter import add_readings, open_meter, run_metered
 from speccost.subjects.kind import ProcessStart
-from speccost.subjects.local import add_joules, undisturbed
+from speccost.subjects.local import add_joules
 from speccost.timing.interval import Pairs, block_sums, mean_margin, paired_margin, ratio_margin
 from speccost.timing.stages import StageTimings, synchronize_gpu
 from speccost.timing.watchdog import Watchdog
@@ -160,15 +160,14 @@ class Visitor:
             with _in_the_reference():
                 reference = self._set_up(own.steps.plain or (lambda: self.make(0)), 0)
             reference_mib = max((device.memory_mib() or 0) - own_mib, 0)
-            return undisturbed(lambda: self._window(own, reference, reference_mib))
+            return self._window(own, reference, reference_mib)
         return None
 
     def _one_after_the_other(self, depth: int) -> tuple[Visit, Samples]:
         def alone(depth: int) -> tuple[Visit, Samples]:
             release_memory()
             with noticing_memory(self.device):
-                side = self._set_up(lambda: self.make(depth), depth)
-                return undisturbed(lambda: self._window(side))
+                return self._window(self._set_up(lambda: self.make(depth), depth))
 
         visit, samples = alone(depth)
         if depth:

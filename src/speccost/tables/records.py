@@ -14,7 +14,7 @@ SCHEMA = pl.Schema(
     {
         **dict.fromkeys(("n", "k", "repeat"), pl.Int64()),
         **dict.fromkeys(("status", "reason"), pl.String()),
-        **dict.fromkeys(("steps", "visits"), pl.Int64()),
+        **dict.fromkeys(("steps", "visits", "visits_set_aside"), pl.Int64()),
         **dict.fromkeys(_FIGURES + _JOULES, pl.Float64()),
         **dict.fromkeys(("draft_j_source", "samples_are"), pl.String()),
         **dict.fromkeys(Telemetry.model_fields, pl.Float64()),
@@ -26,7 +26,7 @@ VISITS = pl.Schema(
     {
         **dict.fromkeys(("n", "k", "repeat", "visit", "steps"), pl.Int64()),
         **dict.fromkeys(("process", "time"), pl.String()),
-        "took_turns": pl.Boolean(),
+        **dict.fromkeys(("took_turns", "is_set_aside"), pl.Boolean()),
         **dict.fromkeys(("wall_ms", "wall_ms_margin", "reference_ms", "ratio_margin"), pl.Float64()),
         **dict.fromkeys(("step_j", "reference_j", "tokens_per_step", "tokens_per_step_margin"), pl.Float64()),
     }
@@ -50,7 +50,8 @@ def records_frame(cells: Sequence[Cell], instrument: str | None) -> pl.DataFrame
         result = cell.result
         row = cell.key._asdict() | dict(result) | dict(result.telemetry)
         row |= {f"{name}_j": result.step_j.get(name) for name in ("counter", "power")}
-        row["visits"] = len(cell.visits) or None
+        if cell.visits:
+            row |= {"visits": (kept := len(cell.kept_visits)), "visits_set_aside": len(cell.visits) - kept}
         step_j = row["step_j"] = result.step_j.get(instrument or "")
         row["draft_j"] = result.draft_j.get(instrument or "")
         if step_j is None:

@@ -26,7 +26,7 @@ SCHEMA = pl.Schema(
 def _prefill(cells: Sequence[Cell], instrument: str | None) -> list[PrefillCost]:
     seen: dict[tuple[bool, int], list[tuple[str, PrefillTiming]]] = {}
     for cell in cells:
-        for visit in cell.visits:
+        for visit in cell.kept_visits:
             for each in visit.prefill or []:
                 seen.setdefault((cell.key.k > 0, each.length), []).append((visit.process, each))
     samples = {at: [Sample(process, each.ms) for process, each in found] for at, found in seen.items()}

@@ -41,7 +41,7 @@ def _ratios(rows: Rows, name: str) -> list[Sample]:
 def between_visits(visits: pl.DataFrame) -> pl.DataFrame:
     """A `_spread` is half the 95% interval of the figure's logarithm."""
     cells: dict[tuple[int, int], Rows] = {}
-    for row in visits.iter_rows(named=True):
+    for row in visits.filter(~pl.col("is_set_aside")).iter_rows(named=True):
         cells.setdefault((row["n"], row["k"]), []).append(row)
     paired = {at for at, rows in cells.items() if all(row["took_turns"] for row in rows)}
     pools = {name: Scatter(_samples(rows, name) for rows in cells.values()) for name in FIGURES[:2]}

@@ -3,6 +3,8 @@
 A cell has only a few visits, so the scatter is pooled over the grid, in logarithms. It has two parts: what
 all the visits of one process have in common, which is seen only once a process, and the rest. Each part gets
 Student's t for its own degrees of freedom. Both runs are uncertain, which doubles the variance.
+
+A few cells that scatter far more than the rest stay out of the pool, so that each widens only its own interval.
 """
 
 import math
@@ -15,6 +17,7 @@ from speccost.timing.interval import f_quantile, t_quantile
 
 POOL_WEIGHT = 4  # the degrees of freedom that a cell takes from the pool, unless it is clearly noisier
 STANDS_OUT = 0.99  # the quantile of the F test above which a cell counts as clearly noisier
+MOST_APART = 0.25  # of the cells; what more of them show is the machine's, and may come to any cell
 
 
 class Sample(NamedTuple):
@@ -31,17 +34,32 @@ def _log_deviations(samples: Sequence[Sample]) -> list[float]:
     return [each - centre for each in logs]
 
 
+def _squares(samples: Sequence[Sample]) -> float:
+    return sum(each**2 for each in _log_deviations(samples))
+
+
+def _pooled(cells: Iterable[Sequence[Sample]]) -> list[Sequence[Sample]]:
+    ranked = sorted(
+        (each for each in cells if len(each) > 1), key=lambda each: -_squares(each) / (len(each) - 1)
+    )
+    squares, freedoms = list(map(_squares, ranked)), [len(each) - 1 for each in ranked]
+    for count in range(min(math.ceil(MOST_APART * len(ranked)), len(ranked) - 1), 0, -1):
+        freedom, others = freedoms[count - 1], sum(freedoms[count:])
+        limit = f_quantile(freedom, others, 1 - (1 - STANDS_OUT) / len(ranked))
+        if squares[count - 1] / freedom > limit * sum(squares[count:]) / others:
+            return ranked[count:]
+    return ranked
+
+
 class Scatter:
     def __init__(self, cells: Iterable[Sequence[Sample]]) -> None:
         residuals: dict[str, list[float]] = defaultdict(list)
         freedom, self._squares = 0, 0.0
-        for samples in cells:
-            if (count := len(samples)) > 1:
-                freedom += count - 1
-                deviations = _log_deviations(samples)
-                self._squares += sum(each**2 for each in deviations)
-                for sample, deviation in zip(samples, deviations, strict=True):
-                    residuals[sample.process].append(deviation * math.sqrt(count / (count - 1)))
+        for samples in _pooled(cells):
+            count = len(samples)
+            freedom, self._squares = freedom + count - 1, self._squares + _squares(samples)
+            for sample, deviation in zip(samples, _log_deviations(samples), strict=True):
+                residuals[sample.process].append(deviation * math.sqrt(count / (count - 1)))
         self._freedom, self._one_visit = freedom, 0.0
         if not freedom:
             return
@@ -60,7 +78,7 @@ class Scatter:
         """Return half the 95% interval of the logarithm of these visits' mean, or None for fewer than two."""
         if (count := len(samples)) < 2 or not self._freedom:
             return None
-        squares, freedom = sum(each**2 for each in _log_deviations(samples)), count - 1
+        squares, freedom = _squares(samples), count - 1
         others = max(self._freedom - freedom, 1)
         stands_out = (
             squares / freedom > f_quantile(freedom, others, STANDS_OUT) * (self._squares - squares) / others

@@ -22,7 +22,7 @@ from speccost.devices.locks import hold
 from speccost.models.experts import may_have_experts
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Bench, CellKind, ProcessStart
-from speccost.subjects.local import check_machine, lease_alone, undisturbed
+from speccost.subjects.local import check_machine, lease_alone
 from speccost.subjects.server.answers import count_acceptance, fitter_of
 from speccost.subjects.server.batch import WrongDepth
 from speccost.subjects.server.confirm import Trier
@@ -266,7 +266,7 @@ class ServerKind(TrafficKind[ServerSubject]):
                     server, self.settings.measure, self.rule(server.device), width, depth, self._least_drafts
                 )
                 try:
-                    result, samples = undisturbed(window.measure)
+                    result, samples = window.measure()
                 except WrongDepth:
                     if depth != ZERO_TIER:
                         raise

@@ -1,20 +1,53 @@
-"""Decides, from a width's shallower cells, whether the next depth is worth measuring.
+"""Says which cells could still change a width's answer: those that a visit may show to beat its best depth.
 
-Its best case verifies as cheaply as the cheaper of the last two depths, pays for each further draft what
-the last one cost, draws the least power seen, and gains from each further draft as much as the average
-draft so far, unless its tokens are known. It is at the low end of their
-intervals. A device that gets cheaper with depth can beat this.
+A measured depth may do so at the best end of its interval. A depth that is not measured yet may at its best case. That
+verifies as cheaply as the cheaper of the last two depths, pays for each further draft what the last one cost, draws the
+least power seen, and gains from each further draft as much as the average draft so far, unless its tokens are known.
+It is at the low end of their intervals. A device that gets cheaper with depth can beat this.
 """
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 import polars as pl
 
 from speccost.config.settings import Plan
 from speccost.core.errors import REFUSED_DEPTH
+from speccost.core.record import Key, OpenQuestion
 from speccost.planning.decisions import Candidate, Reason, step_for
 from speccost.planning.measured import MeasuredModel
-from speccost.planning.planner import Planner
+from speccost.planning.planner import Decision, Planner
 from speccost.planning.surface import Step
 from speccost.tables.cost import without_drift
+
+Between = Mapping[tuple[int, int], float]  # the noise of one depth's tokens against another's
+
+
+def _decide(table: pl.DataFrame, planner: Planner, between: Between) -> Decision:
+    """Takes the rows of one width."""
+    n, model, candidates = table["n"][0], MeasuredModel("", table), []
+    for k in sorted({0, *table["k"]}):
+        against = {sum(pair) - k: noise for pair, noise in between.items() if k and k in pair}
+        candidates.append(
+            replace(Candidate.of(n, k, step_for(model, {0: 1}, n, k)), token_noise_against=against)
+        )
+    return planner.decide(n, candidates)
+
+
+def open_questions(
+    table: pl.DataFrame, between: Between, settings: Plan, precision: float
+) -> list[OpenQuestion]:
+    """Leaves out those that visits cannot settle: the timing is within `precision`, or acceptance is far less sure."""
+    planner, found = Planner(settings), []
+    for rows in table.partition_by("n"):
+        decision = _decide(rows, planner, between)
+        if not (choice := decision.after):
+            continue
+        for contest, rival in planner.hopeful(decision.candidates[1:], choice, decision.before):
+            if contest.step_noise > max(precision, contest.token_noise / 2):
+                keys = [Key(decision.n, k, 1) for k in (rival.k, choice.k) if k]
+                found.append(OpenQuestion(keys, not choice.k, contest.possible_gain))
+    return found
 
 
 def reason_to_skip(
@@ -27,9 +60,7 @@ def reason_to_skip(
         return Reason.NOT_CONTIGUOUS
     if settings.budget is not None and len(measured) - 1 >= settings.budget:
         return Reason.BUDGET_EXHAUSTED
-    n, model = rows[0]["n"], MeasuredModel("", shallower)
-    steps = {row["k"]: step_for(model, {0: 1}, n, row["k"]) for row in rows}
-    decision = planner.decide(n, [Candidate.of(n, k, step) for k, step in steps.items()])
+    decision = _decide(shallower, planner, {})
     last, recent = measured[-1], measured[-2:]
     if decision.after is None or last["k"] == 0:
         return None
@@ -52,7 +83,7 @@ def reason_to_skip(
     watts = min((row["step_j"] / row["wall_ms"] for row in recent if row["step_j"]), default=None)
     gib = min((row["peak_memory_mib"] / 1024 for row in recent if row["peak_memory_mib"]), default=None)
     best_case = Candidate.of(
-        n, depth, Step(wall_ms, tokens, watts and watts * wall_ms, p95_ms=wall_ms, memory_gib=gib)
+        decision.n, depth, Step(wall_ms, tokens, watts and watts * wall_ms, p95_ms=wall_ms, memory_gib=gib)
     )
     if planner.lacking(best_case):
         return None
