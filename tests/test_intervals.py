@@ -19,7 +19,7 @@ MACHINES = {
     "a drafter between processes": Machine(drafter=0.05),
     "stalls": Machine(stall=0.03),
     "stalls of the engine": Machine(stall=0.03, wander=0.1, drafter=0.02, is_engine=True),
-    "everything": Machine(0.05, 0.1, 2, 0.02, 0.05, 0.02),
+    "everything": Machine(step=0.05, wander=0.1, wander_s=2, window=0.02, process=0.05, drafter=0.02),
 }
 
 

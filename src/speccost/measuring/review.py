@@ -22,20 +22,36 @@ def _costs(result: Result | None) -> dict[str, float]:
     return {name: cost for name, cost in costs.items() if cost}
 
 
-def _figures(visit: Visit) -> dict[str, float]:
+def _unevenness(result: Result | None) -> float:
+    return (
+        result.wall_ms_margin / result.wall_ms if result and result.wall_ms_margin and result.wall_ms else 0
+    )
+
+
+def _figures(visit: Visit, least: float, recurring: float) -> dict[str, tuple[float, float]]:
+    """Returns each figure, with the least by which it stands out.
+
+    Slow steps inside its window excuse a visit, as far as other windows have them too: they are then the subject's own.
+    """
     own, plain = _costs(visit.result), _costs(visit.reference)
-    return own | {f"{name} ratio": own[name] / plain[name] for name in own if name in plain}
+    ratios = {f"{name} ratio": own[name] / plain[name] for name in own if name in plain}
+    excused = min(max(_unevenness(visit.result), _unevenness(visit.reference)), 2 * recurring)
+    return {name: (value, max(least, excused)) for name, value in (own | ratios).items()}
 
 
 def review(visits: Mapping[Key, Sequence[Visit]], planned: int, precision: float) -> Review:
-    """A visit is set aside once a later one has been made, and twice as many others agree as were planned beside it.
+    """A visit is set aside once the cell has two more than were planned, and it is not the last of them.
 
     A cell's repeats are judged together, so a speed that shows once in each of two repeats has recurred.
     """
     places: dict[tuple[int, int], list[tuple[Key, int]]] = defaultdict(list)
     for key in sorted(visits):
         places[key.n, key.k] += [(key, index) for index in range(len(visits[key]))]
-    figures = {cell: [_figures(visits[key][index]) for key, index in own] for cell, own in places.items()}
+    recurring = sorted([0, 0, *(_unevenness(each.result) for own in visits.values() for each in own)])[-2]
+    figures = {
+        cell: [_figures(visits[key][index], TIMES_PRECISION * precision, recurring) for key, index in own]
+        for cell, own in places.items()
+    }
     odd: dict[tuple[int, int], int] = {}
     for name in sorted({name for own in figures.values() for each in own for name in each}):
         series = {
@@ -43,10 +59,10 @@ def review(visits: Mapping[Key, Sequence[Visit]], planned: int, precision: float
             for cell, own in figures.items()
             if all(name in each for each in own)
         }
-        odd |= outliers(series, TIMES_PRECISION * precision)
+        odd |= outliers(series)
     found = Review({}, {})
     for cell, at in odd.items():
         (key, index), others = places[cell][at], len(places[cell]) - 1
-        is_checked = at < others >= 2 * (planned - 1)
+        is_checked = at < others > planned
         (found.set_aside if is_checked else found.suspect)[key] = index
     return found

@@ -8,7 +8,7 @@ A few cells that scatter far more than the rest stay out of the pool, so that ea
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -43,7 +43,7 @@ def _pooled(cells: Iterable[Sequence[Sample]]) -> list[Sequence[Sample]]:
         (each for each in cells if len(each) > 1), key=lambda each: -_squares(each) / (len(each) - 1)
     )
     squares, freedoms = list(map(_squares, ranked)), [len(each) - 1 for each in ranked]
-    for count in range(min(math.ceil(MOST_APART * len(ranked)), len(ranked) - 1), 0, -1):
+    for count in range(int(MOST_APART * len(ranked)) or len(ranked) > 1, 0, -1):
         freedom, others = freedoms[count - 1], sum(freedoms[count:])
         limit = f_quantile(freedom, others, 1 - (1 - STANDS_OUT) / len(ranked))
         if squares[count - 1] / freedom > limit * sum(squares[count:]) / others:
@@ -55,7 +55,7 @@ class Scatter:
     def __init__(self, cells: Iterable[Sequence[Sample]]) -> None:
         residuals: dict[str, list[float]] = defaultdict(list)
         freedom, self._squares = 0, 0.0
-        for samples in _pooled(cells):
+        for samples in (pooled := _pooled(cells)):
             count = len(samples)
             freedom, self._squares = freedom + count - 1, self._squares + _squares(samples)
             for sample, deviation in zip(samples, _log_deviations(samples), strict=True):
@@ -67,8 +67,11 @@ class Scatter:
         total = sum(map(len, groups))
         shared = sum(len(group) * fmean(group) ** 2 for group in groups) / total
         rest = max(sum(residual**2 for group in groups for residual in group) / total - shared, 0)
-        # Processes count by their share of the visits, so one cell's rerun adds little.
-        shared_freedom = max(total * freedom / sum(len(group) ** 2 for group in groups), 1)
+        # Processes count by their share of the visits, so one cell's rerun adds little. Further visits add nothing:
+        # they are made only where the scatter looks large, so a run in which it looks small is never put right.
+        least = min(map(len, pooled))
+        sizes = Counter(each.process for samples in pooled for each in samples[:least]).values()
+        shared_freedom = max(sum(sizes) * len(pooled) * (least - 1) / sum(size**2 for size in sizes), 1)
         self._one_visit = math.sqrt(
             t_quantile(shared_freedom) ** 2 * shared
             + t_quantile(max(freedom - shared_freedom, 1)) ** 2 * rest
