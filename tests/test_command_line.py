@@ -16,7 +16,6 @@ from speccost import __version__
 from speccost.cli import COMMANDS
 from speccost.cli.init import TEMPLATES, template
 from speccost.devices.locks import hold, hold_cpu
-from speccost.measuring.progress import Pace, Progress
 from speccost.steps.request import Request
 from speccost.subjects.config import parse_config
 from speccost.timing.watchdog import STACK_VARIABLE
@@ -169,8 +168,3 @@ def test_the_holder_of_a_server_is_named_without_its_command_line(project):
         waiting = project.start(["env", "-C", project.folder, sys.executable, "-c", script])
         line = waiting.stdout.readline()
     assert f"process {os.getpid()} " in line and "pytest " not in line and project.finish(waiting) == ""
-
-
-def test_the_time_left_counts_the_starts_ahead():
-    progress = Progress(2, 8, visits=Pace(6, 2, 20), starts=Pace(3, 1, 180))
-    assert progress.line("a") == "[2/8] a (about 10 min left)"

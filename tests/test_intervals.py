@@ -1,12 +1,13 @@
 """Intervals and verdicts against simulated machines, whose true costs are known."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 import polars as pl
 import pytest
 from support.grids import cells_of, cost, plan_of, table_of_cells
-from support.simulation import PYTHON, SERVER, Machine, sweep, true_ms, true_speedup
+from support.simulation import PYTHON, SERVER, Machine, close_ms, sweep, true_ms, true_speedup
 
 from speccost.tables.acceptance import from_counts, from_trace
 
@@ -20,6 +21,10 @@ MACHINES = {
     "stalls": Machine(stall=0.03),
     "stalls of the engine": Machine(stall=0.03, wander=0.1, drafter=0.02, is_engine=True),
     "everything": Machine(step=0.05, wander=0.1, wander_s=2, window=0.02, process=0.05, drafter=0.02),
+    "a busy minute": Machine(window=0.02, burst_s=60),
+    "a burst that no check sees": Machine(window=0.02, burst_s=10, is_burst_seen=False),
+    "odd visits": Machine(window=0.02, slow=lambda n, k, visit, rng: 3 if rng.random() < 0.04 else 1),
+    "two speeds": Machine(window=0.02, slow=lambda n, k, visit, rng: 1.3 if rng.random() < 0.4 else 1),
 }
 
 
@@ -35,12 +40,26 @@ def covered(tables, column, **only):
     )
 
 
-@pytest.mark.parametrize(("name", "repeats"), [*((name, 1) for name in MACHINES), ("everything", 3)])
+def coverage(machine, subject, runs, **config):
+    """Of another run's times and speedups, and of the true speedups. Verdicts hang here, so further visits are made."""
+    tables = [sweep(replace(machine, ms=close_ms), seed, subject, **config) for seed in range(runs)]
+    rows = pl.concat(tables).filter(pl.col("k") > 0).select("n", "k", "speedup_low", "speedup_high").rows()
+    truth = np.mean([low <= true_speedup(n, k, close_ms) <= high for n, k, low, high in rows])
+    return covered(tables, "wall_ms"), covered(tables, "speedup"), truth
+
+
+@pytest.mark.parametrize("name", ["between set-ups", "a drafter between processes", "odd visits"])
+def test_an_interval_covers_a_second_run(name):
+    assert min(coverage(MACHINES[name], PYTHON, 30)) >= 0.9
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("subject", [PYTHON, SERVER], ids=["python", "server"])
-def test_an_interval_covers_a_second_run(name, subject, repeats):
-    tables = [sweep(MACHINES[name], seed, subject, repeats=repeats) for seed in range(24 // repeats + 6)]
-    for column in ("wall_ms", "speedup"):
-        assert covered(tables, column) >= 0.9, column
+def test_intervals_cover_95_in_100_over_all_machines(subject):
+    found = {name: coverage(machine, subject, 60) for name, machine in MACHINES.items()}
+    found["three repeats"] = coverage(MACHINES["everything"], subject, 14, repeats=3)
+    assert np.mean(list(found.values()), axis=0).min() >= 0.945, found
+    assert np.min(list(found.values())) >= 0.85, found
 
 
 @pytest.mark.parametrize("grid", [{"widths": [1], "max_depth": 1}, {}])

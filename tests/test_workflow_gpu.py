@@ -93,11 +93,15 @@ def test_a_step_that_leaves_the_gpu_idle_is_refused(project, driver):
     assert "did not use the GPU" in project.fail(CELL)
 
 
-def test_heat_is_tried_three_times(project, driver):
+def test_a_card_that_stays_hot_fails_its_cells_in_one_message(project, driver):
+    project.config["measure"] = QUICK | {"patience_seconds": 1.5}
     project.fake_gpus(driver, {"reasons": 0x40})
-    output = project.fail(CELL)
-    assert output.count("measuring again") == 2 and "is vacuous" in output and "heat" in output
-    assert not (project / CELL).exists()
+    output = project.fail()
+    assert output.count("will be tried again") == output.count("error:") == 1
+    assert "s: 4 cells were not measured" in output and "heat" in output and not (project / CELL).exists()
+    project.fake_gpus(driver, {})
+    project.mend(output)
+    assert len(project.table()) == 4
 
 
 def test_a_window_that_another_process_entered_is_taken_again(project, driver):
@@ -109,7 +113,7 @@ def test_a_window_that_another_process_entered_is_taken_again(project, driver):
     log = project / "logs/s/measure1.log"
     wait_for(lambda: "another process used" in log.read_text())
     project.fake_gpus(driver, {})
-    assert "measuring again" in project.finish(running)
+    assert "will be tried again" in project.finish(running)
 
 
 def test_instruments_that_disagree_refuse_the_table_until_one_is_named(project, driver):

@@ -35,6 +35,11 @@ def true_ms(n, k):
     return (20 + n) * (1 + 0.39 * k)
 
 
+def close_ms(n, k):
+    """Speculation clearly pays at n=1, is a close call between depths at n=2, and about breaks even at n=4."""
+    return (20 + n) * (1 + (0.38 + 0.08 * n) * k)
+
+
 def true_speedup(n, k, ms=true_ms):
     return sum(RATE**power for power in range(k + 1)) * ms(n, 0) / ms(n, k)
 
@@ -80,15 +85,17 @@ class Machine(Device):
         if self.is_burst_seen and self.busy_s(began) > 0.3 * (self.now - began):
             raise Disturbed("other processes took the CPU. Stop them")
 
-    def make(self, n, k, factor):
+    def make(self, n, k, factor, times_drafts):
         offset = self.of_process + self.of_drafter * (k > 0) + self.rng.gauss(0, self.window)
         offset += self.rng.gauss(0, self.one_cell) * ((n, k) == (1, 1))
 
-        def step(_):
+        def step(stages):
             stall = 4 if self.rng.random() < self.stall else 1
             crowding = self.rng.uniform(2, 3 + k) if self.busy_s(self.now - 1e-3) else 1
             noise = math.exp(offset + self.level + self.rng.gauss(0, self.step))
-            self.wait(factor * stall * crowding * self.ms(n, k) / 1e3 * noise)
+            self.wait((ms := factor * stall * crowding * self.ms(n, k) * noise) / 1e3)
+            if k and times_drafts:
+                stages.push("draft", ms - self.ms(n, 0) / self.ms(n, k) * ms)
             return n
 
         return PreparedStep(step, is_uniform=self.is_engine)
@@ -107,7 +114,7 @@ class Machine(Device):
 
             def make(depth):
                 is_own = depth == k or kind.one_depth_a_start
-                return self.make(n, k if is_own else 0, factor if is_own else 1)
+                return self.make(n, k if is_own else 0, factor if is_own else 1, not kind.one_depth_a_start)
 
             visitor = Visitor(make, n, self, measure, kind.rule(self), start)
             visit, samples = visitor.visit(0 if kind.one_depth_a_start else k)

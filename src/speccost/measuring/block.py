@@ -8,30 +8,33 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
-from speccost.config.settings import Measure
 from speccost.core.record import Key
 from speccost.devices.leases import GpuNeed
 from speccost.measuring.ledger import Ledger
 from speccost.measuring.order import starts
 from speccost.measuring.rounds import Rounds
 from speccost.measuring.sweep import Sweep
+from speccost.subjects.kind import CellKind, LiveKind
 
-EXTRA_SHARE, LEAST_EXTRA_S = 0.25, 15
+EXTRA_SHARE = 0.25  # of the planned visits' time
+LEAST_EXTRA = 5  # times the most that a cell's windows take
 Cells = list[tuple[Sweep, Key]]
 
 
-def extra_seconds(measure: Measure, planned_s: float) -> float:
+def extra_seconds(kind: CellKind[Any], planned_s: float) -> float:
     """Returns the budget of the further rounds, after planned ones that take so long."""
-    given = measure.extra_seconds
-    return max(EXTRA_SHARE * planned_s, LEAST_EXTRA_S) if given is None else given
+    if not isinstance(kind, LiveKind):
+        return 0
+    given = kind.settings.measure.extra_seconds
+    return max(EXTRA_SHARE * planned_s, LEAST_EXTRA * kind.cell_seconds) if given is None else given
 
 
 class BlockRunner:
     def __init__(self, ledgers: Sequence[Ledger], gpus: GpuNeed | None, measure_all: str) -> None:
         """Takes a ledger for each variant. `measure_all` is the command that measures every cell again."""
         self._ledgers, self._kind = ledgers, ledgers[0].sweep.kind
-        self._measure = self._kind.settings.measure
         self._rounds = Rounds(ledgers, gpus, measure_all, self._spare_s)
         self._deadline = math.inf  # of the further rounds, once they have begun
 
@@ -58,17 +61,17 @@ class BlockRunner:
         """Returns what the budget has left after work of `ahead_s`. An interrupted run's visits count too."""
         if self._deadline < math.inf:
             return max(self._deadline - time.monotonic() - ahead_s, 0)
-        budget = extra_seconds(self._measure, ahead_s + sum(each.planned_s for each in self._ledgers))
+        budget = extra_seconds(self._kind, ahead_s + sum(each.planned_s for each in self._ledgers))
         return max(budget - sum(each.further_s for each in self._ledgers), 0)
 
     def _further_round(self) -> bool:
         """Returns whether there was one. Only a budget that the user gave holds up the check of a visit."""
-        if not self._kind.is_live or self._measure.extra_seconds == 0:
+        if not extra_seconds(self._kind, 0):
             return False
         self._deadline = min(self._deadline, time.monotonic() + self._spare_s())
         number = 1 + max(ledger.last_round for ledger in self._ledgers)
         suspects = [(ledger.sweep, key) for ledger in self._ledgers for key in ledger.suspects()]
-        cells = exempt = suspects if self._measure.extra_seconds is None else []
+        cells = exempt = suspects if self._kind.settings.measure.extra_seconds is None else []
         for group in [*([each] for each in suspects), *self._undecided()]:
             more = list(dict.fromkeys(cells + group))
             if self._rounds.expected_s(list(starts(more, number))) >= self._spare_s():

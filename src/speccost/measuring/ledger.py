@@ -110,13 +110,14 @@ class Ledger:
         ]
 
     def open_questions(self) -> list[OpenQuestion]:
-        """Returns those that a visit to this block's cells could help to settle."""
+        """Returns those that a visit to this block's cells could help to settle. A width with a suspect waits."""
+        waiting = {key.n for key in self.suspects()}
         known = [*self._records, *self._passed_over, *filter(self._is_whole, self.keys)]
         found = (
             each._replace(keys=[key for cell in each.keys for key in self._next_of(cell)])
             for each in self.search.open_questions([cell for cell in map(self._so_far, known) if cell])
         )
-        return [each for each in found if each.keys]
+        return [each for each in found if each.keys and each.keys[0].n not in waiting]
 
     def _slots(self, key: Key, number: int) -> list[tuple[Key, str]]:
         """Returns the parts that still want this round's visit: the cell's own, and its use as a reference."""

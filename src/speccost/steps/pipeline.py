@@ -204,5 +204,5 @@ def _duration(sweep: Sweep, cells: int) -> str:
     else:
         seconds = cells * sweep.kind.cell_seconds
         said = f", roughly {duration(seconds)} on the device, or more if it is slow"
-    extra_s = extra_seconds(sweep.settings.measure, seconds)
+    extra_s = extra_seconds(sweep.kind, seconds)
     return said + (f". Settling the answer may add {duration(extra_s)}" if extra_s else "")

@@ -11,8 +11,8 @@ from typing import TypeVar
 from speccost.timing.distribution import nearest_rank
 
 TIMES_USUAL = 4  # the scatter that three in four of the other cells keep within
-TIMES_RANGE = 2  # of the cell's other visits
-ALWAYS = math.log(2)  # even where every cell scatters, as when one slow spell covers a whole round
+TIMES_RANGE = 5  # of the cell's other visits; one of five visits gets that far by chance in 1 cell of 100
+LARGE = math.log(2)  # a gap that needs only twice that range, as when one slow spell covers a whole round
 C = TypeVar("C", bound=Hashable)
 
 
@@ -27,10 +27,9 @@ def outliers(cells: Mapping[C, Sequence[tuple[float, float]]]) -> dict[C, int]:
         centre = median(values)
         index = max(range(len(values)), key=lambda at: abs(values[at] - centre))
         rest = values[:index] + values[index + 1 :]
-        gap = min(abs(values[index] - each) for each in rest)
-        if gap > max(cells[cell][index][1], TIMES_RANGE * (max(rest) - min(rest))):
+        gap, span = min(abs(values[index] - each) for each in rest), max(rest) - min(rest)
+        if gap > max(cells[cell][index][1], 2 * span):
             others = sorted(scatter for other, scatter in scatters.items() if other != cell) or [0]
-            usual = others[nearest_rank(len(others), 75)]
-            if gap > min(TIMES_USUAL * usual, ALWAYS):
+            if gap > min(max(TIMES_RANGE * span, TIMES_USUAL * others[nearest_rank(len(others), 75)]), LARGE):
                 found[cell] = index
     return found
