@@ -94,7 +94,7 @@ def test_a_run_names_whom_it_waits_for_and_ends_with_the_mend(project):
     assert waiting.startswith(f"Waiting for the CPU, held by {getpass.getuser()}'s process {os.getpid()} ")
     assert waiting.endswith(f" in {os.path.realpath('.')}\n")
     lines = project.finish(process, succeeds=False).splitlines()
-    assert re.fullmatch(r"\[1/6\] s n=1 k=0: .* \(about \d+ s left\)", lines[1]) and len(lines) <= 10
+    assert re.fullmatch(r"\[1/6\] s n=1 k=0: .* ms", lines[1]) and len(lines) <= 10
     mend = "speccost --cores 1 -f results/s/cells/n1_k1_r1.parquet --configfile speccost.yaml"
     assert lines[-1] == f"Measure it again: {mend}"
 

@@ -3,7 +3,7 @@ from fractions import Fraction
 from random import Random
 
 import pytest
-from speccost.planning.pruning import reason_to_skip
+from speccost.planning.search import reason_to_skip
 from support.grids import cost, plan_of, table_of, table_of_cells
 
 from speccost import Cost, Evaluator, MeasuredModel, Reason, Remark, RooflineModel, Weights

@@ -23,7 +23,7 @@ from speccost.steps.search import TableSearch
 from speccost.subjects.config import parse_config
 from speccost.subjects.kind import Bench
 from speccost.subjects.turns import PreparedStep, Visitor
-from speccost.tables.acceptance import from_rates
+from speccost.tables.acceptance import Acceptance, from_rates
 from support.grids import table_of_cells
 
 RATE = 0.7
@@ -134,7 +134,9 @@ def measure(machine, seed, subject=PYTHON, **config):
     (kind,) = parse_config(config | {"seed": seed}).kinds()
     sweep, files = Sweep(kind), {}
     search, clock = TableSearch(sweep), SimpleNamespace(monotonic=lambda: machine.now)
-    search._traced = from_rates(RATE, sweep.max_depth)
+    search._traced = Acceptance(
+        from_rates(RATE, sweep.max_depth).frame.with_columns(tokens_per_step_margin=1e-4)
+    )
     machine.start(seed)
     replaced = {
         "subjects.turns.clock": clock.monotonic,
