@@ -3,13 +3,13 @@ from fractions import Fraction
 from random import Random
 
 import pytest
-from speccost.planning.search import reason_to_skip
 from support.grids import cost, plan_of, table_of, table_of_cells
 
 from speccost import Cost, Evaluator, MeasuredModel, Reason, Remark, RooflineModel, Weights
 from speccost.config.settings import Plan
 from speccost.core.errors import REFUSED_DEPTH
 from speccost.core.record import Cell, Key, Result, Visit
+from speccost.planning.search import reason_to_skip
 from speccost.tables.acceptance import from_rates
 
 INFEASIBLE = Result(status="infeasible", reason="too wide")
