@@ -34,8 +34,19 @@ rule confirm:
         "{params.python} -m speccost.steps show results"
 
 
+# Acceptance alone, on all the prompts and with no cell. The rule `acceptance` is the job that measures it.
+rule acceptance_only:
+    input:
+        acceptance_files,
+    localrule: True
+    params:
+        python=python,
+    shell:
+        "{params.python} -m speccost.steps show_acceptance results"
+
+
 onsuccess:
-    PIPELINE.tidy()
+    tidy()
 
 
 onerror:

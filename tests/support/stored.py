@@ -91,7 +91,7 @@ class Truth:
             dict(
                 zip(
                     COUNTS.names,
-                    (k, batch, [batch], None, 1, 1, 1e5 * expected_tokens(self.rate, k), 1e5),
+                    (k, batch, [batch], None, 1, 1, 1e5 * expected_tokens(self.rate, k), 1e5, None),
                     strict=True,
                 )
             )

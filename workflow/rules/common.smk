@@ -19,9 +19,10 @@ from speccost.config.default_file import find_default_file
 from speccost.config.reading import as_typed, read_config
 from speccost.core.errors import Refusal
 from speccost.measuring.folder import claim_folder
+from speccost.steps.acceptance_only import AcceptanceOnly
 from speccost.steps.pipeline import Pipeline, Targets
 from speccost.steps.request import REQUEST, Request
-from speccost.steps.stages import REPORT, STAGES, Summary, Task
+from speccost.steps.stages import ACCEPTANCE, REPORT, STAGES, Summary, Task
 from speccost.timing.watchdog import STACK_VARIABLE
 
 SETTING, TERSE = setting_of(workflow), Terse(workflow)
@@ -53,6 +54,9 @@ def given_config():
 
 
 PIPELINE = refusing(lambda: Pipeline(with_default_subjects(given_config())))
+ALONE = AcceptanceOnly(PIPELINE.studies.values())
+# By their folders under results/.
+STUDIES, SWEEPS = PIPELINE.studies | ALONE.studies, PIPELINE.sweeps | ALONE.sweeps
 
 
 def one_of(names):
@@ -60,9 +64,9 @@ def one_of(names):
 
 
 wildcard_constraints:
-    subject=one_of(PIPELINE.studies),
+    subject=one_of(STUDIES),
     # A subject with no list of drafters or contexts is its own only variant.
-    variant=one_of(PIPELINE.sweeps),
+    variant=one_of(SWEEPS),
     cell=r"n[1-9]\d*_k(?:0|[1-9]\d*)_r[1-9]\d*",
     block=r"[1-9]\d*",
 
@@ -84,15 +88,23 @@ def repeated_options():
     return options
 
 
-def asked():
+def asked(of_acceptance_only):
+    """Returns what the command line asks of acceptance alone, or else of the full run."""
     given = invocation()
     targets, rerun = ({os.path.relpath(item) for item in items} for items in (given.targets, given.rerun))
+    if of_acceptance_only:  # Snakemake also makes a target of what it is told to run again
+        targets |= set(filter(ALONE.owns, rerun))
+    is_default = not (targets or of_acceptance_only)
+    targets = {target for target in targets if ALONE.owns(target) == of_acceptance_only}
     needs_no_table = all(re.search(r"/(cells/.*|sweep|acceptance)\.parquet$", target) for target in targets)
+    is_forced = of_acceptance_only and (given.forces_targets or any(map(ALONE.owns, rerun)))
     return Targets(
-        only=targets if targets and needs_no_table else None,
+        only=targets if needs_no_table and not is_default else None,
         forced=rerun | targets if given.forces_targets else rerun,
         all_cells_again=given.forces_all or any(re.fullmatch(r"(\w*_)?measure", rule) for rule in rerun),
-        traces_again=given.forces_all or any(re.fullmatch(r"(\w*_)?acceptance", rule) for rule in rerun),
+        traces_again=given.forces_all
+        or is_forced
+        or any(re.fullmatch(r"(\w*_)?acceptance", rule) for rule in rerun),
     )
 
 
@@ -116,11 +128,16 @@ def survey():
             raise
         is_alone = False
     is_whole_run = IS_WHOLE_WORKFLOW and not invocation().is_dry and not invocation().targets
-    PIPELINE.survey(request, asked(), workflow.cores if is_whole_run and not on_cluster else 0)
+    full, alone = asked(of_acceptance_only=False), asked(of_acceptance_only=True)
+    PIPELINE.survey(request, full, workflow.cores if is_whole_run and not on_cluster else 0)
+    if not alone.is_empty:
+        PIPELINE.stale |= ALONE.survey(request, alone)
     if is_alone:
         request.write()
-    if invocation().is_dry:
+    if invocation().is_dry and not full.is_empty:
         print(PIPELINE.estimate())
+    if invocation().is_dry and not alone.is_empty:
+        print(ALONE.estimate(request))
 
 
 @cache
@@ -133,8 +150,14 @@ def pipeline():
     return PIPELINE
 
 
+def tidy(has_failed=False):
+    # A run that failed at acceptance alone has no recommendation to show.
+    PIPELINE.tidy(has_failed and not asked(of_acceptance_only=False).is_empty)
+    ALONE.tidy(has_failed)
+
+
 def after_failure():
-    PIPELINE.tidy(has_failed=True)
+    tidy(has_failed=True)
     if TERSE.has_shown_failure:
         again = PIPELINE.request.again
         print(
@@ -178,8 +201,13 @@ def everything(wildcards):
     return [str(REQUEST), *map(str, pipeline().wanted)]
 
 
+def acceptance_files(wildcards):
+    pipeline()
+    return [str(REQUEST), *map(str, ALONE.wanted)]
+
+
 def study_of(wildcards):
-    return PIPELINE.studies[wildcards.subject]
+    return STUDIES[wildcards.subject]
 
 
 def paths(owners, name):
@@ -210,13 +238,13 @@ def sweeps_to_trace(wildcards):
 
 
 def job_of_trace(wildcards):
-    sweep = PIPELINE.sweeps[wildcards.variant]
+    sweep = SWEEPS[wildcards.variant]
     is_measured = pipeline().request.work_of(sweep).traces
-    return f"results/{sweep.kind.subject.name}/unfinished/acceptance.json" if is_measured else []
+    return str(sweep.history.parent / "unfinished/acceptance.json") if is_measured else []
 
 
 def block_of_cell(wildcards):
-    sweep = PIPELINE.sweeps[wildcards.variant]
+    sweep = SWEEPS[wildcards.variant]
     block = pipeline().blocks.get(sweep.path(f"cells/{wildcards.cell}"))
     return f"results/{sweep.kind.subject.name}/unfinished/block{block}.json" if block else []
 

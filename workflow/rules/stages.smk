@@ -1,7 +1,7 @@
-# A rule for each stage in speccost.steps.stages: validate, distributions, cost_table, predict, combine, plan and
-# capacity. That table says what each file is made from.
+# A rule for each stage in speccost.steps.stages: validate, distributions, cost_table, predict, combine, plan,
+# capacity and acceptance_tables. That table says what each file is made from.
 
-for stage in STAGES:
+for stage in (*STAGES, ACCEPTANCE):
 
     rule:
         name:

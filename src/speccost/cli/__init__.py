@@ -13,7 +13,8 @@ from speccost.core.errors import Refusal
 from speccost.core.streams import ignore_closed_pipes
 
 # Each is a function in a module, which is imported only when it is needed.
-COMMANDS = {"init": "init", "doctor": "doctor", "confirm": "run", "report": "report", "compare": "compare"}
+COMMANDS = {"init": "init", "doctor": "doctor", "confirm": "run", "acceptance": "run"}
+COMMANDS |= {"report": "report", "compare": "compare"}
 RUN_OPTIONS = """options:
   --configfile FILE       the config; without it, speccost.yaml if that is there
   --config KEY=VALUE      single keys, over the file's
@@ -28,8 +29,9 @@ HELP = f"""usage: speccost [TARGET ...] [OPTIONS]   measure what is missing, and
        speccost init [FILE]              write a commented config; --flavor for a server's
        speccost doctor                   say what this machine has, and what to do about what it lacks
        speccost confirm [OPTIONS]        run, then try the plan on prompts that the sweep did not use
+       speccost acceptance [OPTIONS]     measure acceptance alone, by position and by category
        speccost report                   rebuild the tables, plan and report from the stored cells
-       speccost compare A B              set two result folders side by side
+       speccost compare A B              set two result folders side by side, or fail on a regression
        speccost --version
 
 Each command has its own --help. A target is a rule's name, or a file under results/. Targets go first.

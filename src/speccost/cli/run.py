@@ -22,10 +22,17 @@ from speccost.steps.build import build
 from speccost.steps.request import Request
 from speccost.subjects.config import parse_config
 
-WHOLE_RULES = ("all", "confirm", "report")  # the others make one subject's file, and cannot be targets
+# The other rules make one subject's file, and cannot be targets.
+WHOLE_RULES = ("all", "acceptance_only", "confirm", "report")
 CONFIRM_HELP = f"""usage: speccost confirm [OPTIONS]
 
 Measures what is missing, then sets the recommendation against no speculation, on prompts that the sweep did not use.
+
+{RUN_OPTIONS}"""
+ACCEPTANCE_HELP = f"""usage: speccost acceptance [OPTIONS]
+
+Measures each drafter's acceptance, by depth, by position and by category. It times nothing and keeps no prompts back.
+What is stored is not measured again, unless you pass -f. `speccost compare` sets two such runs side by side.
 
 {RUN_OPTIONS}"""
 
@@ -116,3 +123,10 @@ def confirm(arguments: list[str]) -> int:
         print(CONFIRM_HELP)
         return 0
     return run(["confirm", *arguments])
+
+
+def acceptance(arguments: list[str]) -> int:
+    if asks_for_help(arguments):
+        print(ACCEPTANCE_HELP)
+        return 0
+    return run(["acceptance_only", *arguments])

@@ -12,7 +12,7 @@ from speccost.subjects.kind import RESULTS
 MOST_ROWS = 120
 
 
-def _say(text: str, indent: str = "") -> None:
+def say(text: str, indent: str = "") -> None:
     """A device's name comes from other people's files, and must not steer the terminal."""
     for line in text.split("\n"):
         print((indent + "".join(letter if letter.isprintable() else " " for letter in line)).rstrip())
@@ -29,11 +29,11 @@ def _laid_out(grid: Grid) -> str:
 
 
 def print_grid(title: str, grid: Grid, most_rows: int | None = None) -> None:
-    _say(f"\n{title}")
+    say(f"\n{title}")
     if grid.rows:
-        _say(_laid_out(Grid(grid.heads, grid.rows[:most_rows])), "  ")
+        say(_laid_out(Grid(grid.heads, grid.rows[:most_rows])), "  ")
     if most_rows and len(grid.rows) > most_rows:
-        _say(f"The report has {len(grid.rows) - most_rows} more rows.", "  ")
+        say(f"The report has {len(grid.rows) - most_rows} more rows.", "  ")
 
 
 def print_answer(recommendation: Recommendation, subjects: Sequence[Evidence]) -> None:
@@ -48,9 +48,9 @@ def print_answer(recommendation: Recommendation, subjects: Sequence[Evidence]) -
         for title, grid in tables.confirmations(each).items():
             print_grid(f"{each.study.name}: {title}", grid)
     block = block_of(recommendation, best)
-    _say(f"\nReport: {RESULTS.absolute() / 'report.html'}\n\n{block.title}")
+    say(f"\nReport: {RESULTS.absolute() / 'report.html'}\n\n{block.title}")
     table, notes = (
         [_laid_out(block.grid)] if block.grid.rows else [],
         [f"Note: {each}" for each in block.notes],
     )
-    _say("\n\n".join("\n".join(part) for part in (block.lines, table, notes, block.closing) if part), "  ")
+    say("\n\n".join("\n".join(part) for part in (block.lines, table, notes, block.closing) if part), "  ")

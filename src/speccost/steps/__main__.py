@@ -20,6 +20,7 @@ from speccost.devices.locks import hold_cpu
 from speccost.steps.request import Request
 
 ON_A_DEVICE = ("measure", "acceptance", "confirm")
+MODULES = {"confirm": "confirm", "show": "report", "show_acceptance": "acceptance"}
 
 
 def _follow(supervisor: int) -> None:
@@ -32,15 +33,16 @@ def _follow(supervisor: int) -> None:
 
 
 def _run(given: argparse.Namespace, request: Request, sharing: ExitStack) -> None:
+    from speccost.measuring.acceptance_only import acceptance_studies
     from speccost.measuring.study import studies_of
     from speccost.steps import build, job, stages
     from speccost.subjects.config import parse_config
 
     studies = studies_of(parse_config(request.config).kinds())
     study = next((each for each in studies if given.folder.is_relative_to(each.folder)), studies[0])
-    module = import_module(
-        "speccost.steps." + {"confirm": "confirm", "show": "report"}.get(given.step, "measuring")
-    )
+    alone = [each for each in acceptance_studies(study) if given.folder.is_relative_to(each.folder)]
+    study = alone[0] if alone else study
+    module = import_module(f"speccost.steps.{MODULES.get(given.step, 'measuring')}")
     # Polars installs a handler under which Ctrl-C does not end a wait on a socket or a lock.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if given.step in ON_A_DEVICE:
@@ -48,8 +50,10 @@ def _run(given: argparse.Namespace, request: Request, sharing: ExitStack) -> Non
         getattr(module, given.step)(job.Job(request, study, given.block, given.gpus))
     elif given.step == "sweep":
         module.list_cells(next(each for each in study.sweeps if each.folder == given.folder), request)
-    elif given.step == "show":
-        module.show(studies, request)
+    elif given.step.startswith("show"):
+        getattr(module, given.step)(studies, request)
+    elif alone:
+        build.execute(stages.Task(stages.ACCEPTANCE, study), request)
     else:
         tasks = stages.all_tasks([study], stages.Summary.of(studies, request.complete))
         build.execute(

@@ -44,7 +44,7 @@ def execute(task: Task, request: Request) -> None:
         write_table(folder / name, files[name].to_arrow(), stamp)
 
 
-def _move_aside(paths: Iterable[Path]) -> None:
+def move_aside(paths: Iterable[Path]) -> None:
     for path in filter(Path.exists, paths):
         top, *rest = path.relative_to(RESULTS).parts
         folder = RESULTS.joinpath(top, "outdated", *rest[:-1]) if rest else RESULTS / "_outdated"
@@ -56,11 +56,11 @@ def _move_aside(paths: Iterable[Path]) -> None:
 def retire(studies: Sequence[Study], summary: Summary, unsettled: Collection[Path] = ()) -> list[Task]:
     """Moves stale files to outdated/, so that nobody reads them as current, and returns the tasks that make them."""
     stale = stale_tasks(all_tasks(studies, summary), unsettled)
-    _move_aside(path for task in stale for path in task.outputs)
+    move_aside(path for task in stale for path in task.outputs)
     for study in studies:  # what is left from when it had a load, or cells of its own
         names = {name for stage in STAGES for name in stage.outputs}
         names |= set() if study.sweeps and not study.kinds[0].variant else {"sweep.parquet"}
-        _move_aside({study.folder / name for name in names}.difference(outputs_of(study)))
+        move_aside({study.folder / name for name in names}.difference(outputs_of(study)))
     return stale
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from speccost.core.errors import Refusal, naming
 from speccost.core.files import copy_file, write_text
@@ -25,7 +24,7 @@ from speccost.steps.job import Job
 from speccost.steps.record import SAID
 from speccost.steps.request import Outcomes, Request
 from speccost.steps.search import TableSearch
-from speccost.steps.tables import acceptance_of
+from speccost.steps.tables import acceptance_of, identities
 from speccost.subjects.config import config_of
 from speccost.subjects.traffic import Trace
 
@@ -103,7 +102,7 @@ def acceptance(job: Job) -> None:
     ]
     left, failures, first = {(kind.name, depth) for kind, depth in wanted}, dict[str, str](), wanted[0][0]
     try:
-        with first.lease(job.gpus) as lease:
+        with first.lease_to_trace(job.gpus) as lease:
             for kind, depth, trace in first.traces(wanted, lease, job.study.logs):
                 left.remove((kind.name, depth))
                 if isinstance(trace, Refusal):
@@ -111,7 +110,8 @@ def acceptance(job: Job) -> None:
                 else:
                     _store(variants[kind.name], depth, trace, work(variants[kind.name]).generation)
     except MemoryError as error:
-        failures |= {name: f"there is no memory for it ({error}). Give `acceptance`" for name, _ in left}
+        mend = "" if first.is_acceptance_only else ". Give `acceptance`"
+        failures |= {name: f"there is no memory for it ({error}){mend}" for name, _ in left}
     except Refusal as error:
         failures |= {name: str(error) for name, _ in left}
     outcomes = {
@@ -132,7 +132,8 @@ def _store(sweep: Sweep, depth: int, trace: Trace, generation: int) -> None:
         copy_file(sweep.path("acceptance"), trace_copy(sweep, stamp.digest))
     if depth and find_stamp(copy := trace_copy(sweep, sweep.trace_digest)):
         table, (_, earlier) = read_table(copy)
-        rows = pa.concat_tables([table.filter(pc.not_equal(table["k"], depth)).cast(rows.schema), rows])
+        others = [row for row in table.to_pylist() if row["k"] != depth]
+        rows = pa.Table.from_pylist([*others, *rows.to_pylist()], rows.schema)
     provenance = {
         "subject": sweep.name,
         "basis": sweep.trace_basis,
@@ -141,6 +142,8 @@ def _store(sweep: Sweep, depth: int, trace: Trace, generation: int) -> None:
         "conditions": trace.conditions.model_dump() if trace.conditions else earlier.get("conditions"),
         "depths": list((dict(earlier.get("depths", [])) | {depth: generation}).items()),
         "reach": trace.reach,
+        "inputs": sweep.inputs,
+        "identities": identities(sweep, pl.DataFrame(rows)),
         "id": secrets.token_hex(8),
     }
     write_table(

@@ -36,6 +36,10 @@ class Targets:
     all_cells_again: bool = False
     traces_again: bool = False
 
+    @property
+    def is_empty(self) -> bool:
+        return self.only is not None and not self.only
+
 
 def pending_work(history: History, asked: Targets) -> Pending:
     """Returns what a sweep has to do, from what is stored and what was asked. Its cells are in one block."""

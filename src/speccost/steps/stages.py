@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from speccost.core.files import digest, fingerprint
 from speccost.core.store import Stamp, carries, content_of, find_stamp
+from speccost.measuring.acceptance_only import acceptance_studies
 from speccost.measuring.study import Study
 from speccost.measuring.sweep import Sweep
 from speccost.subjects.kind import RESULTS
@@ -126,6 +127,14 @@ STAGES = (
         inputs=_cost_tables,
         settings=_plan_settings,
     ),
+)
+# Only `speccost acceptance` asks for it.
+ACCEPTANCE = Stage(
+    "acceptance.acceptance_tables",
+    outputs=tuple(f"by_{name}.parquet" for name in ("depth", "position", "category", "prompt")),
+    owners=acceptance_studies,
+    inputs=lambda study: [sweep.trace_file for sweep in study.variants],
+    settings=lambda study: study.variants[0].shown_depths,
 )
 REPORT = Stage(
     "report.report",

@@ -1,5 +1,7 @@
 """The stages from the cells to the tables. Each file after validation carries the provenance of the records."""
 
+from itertools import chain
+
 import polars as pl
 import pyarrow as pa
 
@@ -102,6 +104,13 @@ def acceptance_of(sweep: Sweep, trace: pl.DataFrame) -> Acceptance:
     if sweep.kind.acceptance_source == "trace":
         return acceptance.from_trace(trace, sweep.max_depth)
     return acceptance.from_batches(trace)
+
+
+def identities(sweep: Sweep, trace: pl.DataFrame) -> list[tuple[int, str]]:
+    """Returns the row and the identity of each prompt in a trace that was just measured."""
+    rows = set(trace["row"] if "row" in trace.columns else chain.from_iterable(trace["rows"].to_list()))
+    prompts = sweep.answering.traffic.prompts if sweep.answering else []
+    return [(each.row, each.identity) for each in prompts if each.row in rows]
 
 
 def untraced_acceptance(sweep: Sweep, records: pl.DataFrame) -> Acceptance | None:

@@ -3,8 +3,8 @@
 import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
@@ -16,7 +16,8 @@ from speccost.core.errors import Refusal
 from speccost.core.files import digest, fingerprint
 from speccost.core.provenance import Conditions
 from speccost.devices.device import Lease
-from speccost.devices.leases import GpuNeed
+from speccost.devices.gpu import is_busy
+from speccost.devices.leases import GpuNeed, candidate_gpus, lease_gpus
 from speccost.subjects.kind import LiveKind, LiveSubject
 from speccost.subjects.trials import Confirmed, Confirming
 from speccost.traffic import summary
@@ -26,6 +27,7 @@ from speccost.traffic.prompts import Prompt, PromptSample, prompt_file, read_tra
 L = TypeVar("L", bound=LiveSubject)
 MOST_CUT_SHORT = 0.05  # of the answers, for their mean to stand for the traffic's
 TRAFFIC_KEYS = frozenset({"prompts", "sampling", "acceptance_tokens"})
+ACCEPTANCE_PROMPTS = 128
 
 
 class _Keys(Protocol):
@@ -47,8 +49,11 @@ class Trace(NamedTuple):
     reach: int | None = None  # the deepest draft that it serves, where that is limited
 
 
+@dataclass
 class TrafficKind(LiveKind[L]):
     """A subject that answers prompts, so that acceptance can be measured and a plan can be tried."""
+
+    is_acceptance_only: bool = False  # then nothing is timed, and no prompt is held back
 
     @property
     @abstractmethod
@@ -72,6 +77,18 @@ class TrafficKind(LiveKind[L]):
         """Tries k=0 and the depth that is served at each width, and on a server the load."""
 
     @property
+    def why_untraced(self) -> str | None:
+        """Says why acceptance cannot be measured, in words that follow the subject's name, or None if it can."""
+        return None if any(self.depths) else "has no depth above 0. Raise `max_depth`"
+
+    def lease_to_trace(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
+        """Acceptance alone shares a GPU with other programs if none is idle, since they cannot change a count."""
+        if not (self.is_acceptance_only and gpus):
+            return self.lease(gpus)
+        cards, count = candidate_gpus(gpus)
+        return lease_gpus(gpus, must_be_idle=sum(not is_busy(card) for card in cards) >= count)
+
+    @property
     def _keys(self) -> _Keys:
         return cast(_Keys, self.subject)
 
@@ -88,9 +105,22 @@ class TrafficKind(LiveKind[L]):
         return read_traffic(self._keys.prompts, self.settings.seed)
 
     def prompts(self, held_back: bool = False) -> list[Prompt]:
-        """Returns the sweep's prompts or those kept back, each with the sampling that applies to it."""
-        own, sampling = split_prompts(self.traffic.prompts)[held_back], self._keys.sampling
+        """Returns the sweep's prompts or those kept back, each with the sampling that applies to it.
+
+        Acceptance alone takes them all, ranked by their identities. Two runs then sample nearly the same ones,
+        even if rows were added to the file or moved.
+        """
+        every, sampling = self.traffic.prompts, self._keys.sampling
+        if self.is_acceptance_only:
+            own = sorted(every, key=lambda each: digest([self.settings.seed, each.identity]))
+        else:
+            own = split_prompts(every)[held_back]
         return [replace(each, sampling=sampling) for each in own] if sampling else own
+
+    @property
+    def shuffling_seed(self) -> int | None:
+        """The seed that puts `prompts` in a random order, or None if they come in one."""
+        return None if self.is_acceptance_only else self.settings.seed
 
     @cached_property
     def prompts_content(self) -> str | None:
@@ -145,7 +175,7 @@ class TrafficKind(LiveKind[L]):
             "acceptance_tokens": keys.acceptance_tokens,
             "seed": self.settings.seed,
             "is_fitted": self._is_fitted,
-        }
+        } | ({"holds_back": False} if self.is_acceptance_only else {})
 
     def conditions(self, made_under: Mapping[str, Any]) -> Conditions:
         """Returns the conditions of cells with these settings, for when no trace says more."""

@@ -1,8 +1,9 @@
 """Tokens per step at each depth, from a trace, a server's counts or given rates."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import accumulate, combinations
 
 import polars as pl
 
@@ -12,6 +13,11 @@ from speccost.timing.interval import Pairs, paired_margin, ratio_margin
 
 SCHEMA = pl.Schema({"k": pl.Int64(), "tokens_per_step": pl.Float64(), "tokens_per_step_margin": pl.Float64()})
 BY_CATEGORY = pl.Schema({"category": pl.String(), "share": pl.Float64(), "prompts": pl.Int64(), **SCHEMA})
+COUNTED = pl.Schema(
+    {"k": pl.Int64(), "batch": pl.Int64(), "rows": pl.List(pl.Int64), "category": pl.String()}
+    | {"share": pl.Float64(), "prompts": pl.Int64(), "tokens": pl.Float64(), "steps": pl.Float64()}
+    | {"accepted": pl.List(pl.Float64)}
+)
 c = pl.col
 
 # By two depths, shallower first: half the interval of the ratio of their tokens per step, as a share of it.
@@ -26,15 +32,23 @@ class Acceptance:
     scatter: dict[int, float] = field(default_factory=dict)  # by depth; see _scatter
 
 
-def _rate(tokens: Sequence[float], steps: Sequence[float]) -> tuple[float | None, float | None]:
+def rate_of(tokens: Sequence[float], steps: Sequence[float]) -> tuple[float | None, float | None]:
+    """Returns the ratio of the sums, and half of its interval."""
     used = [pair for pair in zip(tokens, steps, strict=True) if pair[1]]
     margin = ratio_margin([top for top, _ in used], [bottom for _, bottom in used])
     return sum(tokens) / sum(steps) if used else None, margin
 
 
+def length_ends() -> list[pl.Expr]:
+    """Returns the ends of the interval of tokens per step, which lies between 1 and k + 1."""
+    length, margin = c("tokens_per_step"), c("tokens_per_step_margin")
+    high = pl.when(margin.is_not_null()).then(pl.min_horizontal(length + margin, c("k") + 1))
+    return [(length - margin).clip(1).alias("tokens_per_step_low"), high.alias("tokens_per_step_high")]
+
+
 def from_counts(counts: Mapping[int, Pairs]) -> Acceptance:
     """Works from each depth's tokens and steps by prompt. Prompts are resampled for all depths at once."""
-    rows = [(depth, *_rate(*pairs)) for depth, pairs in counts.items()]
+    rows = [(depth, *rate_of(*pairs)) for depth, pairs in counts.items()]
     margins = {(j, k): paired_margin(counts[j], counts[k]) for j, k in combinations(sorted(counts), 2)}
     between = {depths: margin for depths, margin in margins.items() if margin is not None}
     return Acceptance(pl.DataFrame(rows, SCHEMA, orient="row"), between)
@@ -62,17 +76,19 @@ def _scatter(counted: pl.DataFrame) -> float:
     return float((between + max(within - luck, 0) * prompts) ** 0.5 / overall)
 
 
-def from_batches(counted: pl.DataFrame) -> Acceptance:
-    """Takes a row for each depth and batch of prompts of one category. A batch is the same at every depth that has it.
-
-    Rare categories get more than their share of the prompts, so each is weighted back to its share.
-    """
+def weighted(counted: pl.DataFrame) -> pl.DataFrame:
+    """Rare categories get more than their share of the prompts, so each gets a `weight` that restores its share."""
     sampled = c("prompts").sum().over("k", "category") / c("prompts").sum().over("k")
-    counted = counted.with_columns(weight=c("share") / sampled)
-    weighted = counted.select("k", "batch", c("tokens", "steps") * c("weight"))
+    return counted.with_columns(weight=c("share") / sampled)
+
+
+def from_batches(counted: pl.DataFrame) -> Acceptance:
+    """Takes a row for each depth and batch of prompts of one category. A batch is the same at every depth."""
+    counted = weighted(counted)
+    scaled = counted.select("k", "batch", c("tokens", "steps") * c("weight"))
     grid = counted.select(c("k").unique()).join(counted.select(c("batch").unique()), how="cross")
     by_depth = (
-        grid.join(weighted, ["k", "batch"], "left")
+        grid.join(scaled, ["k", "batch"], "left")
         .fill_null(0)
         .sort("k", "batch")
         .group_by("k", maintain_order=True)
@@ -89,33 +105,46 @@ def from_batches(counted: pl.DataFrame) -> Acceptance:
         .agg(c("prompts").sum(), "tokens", "steps")
     )
     rows = [
-        (category, share, prompts, depth, *_rate(tokens, steps))
+        (category, share, prompts, depth, *rate_of(tokens, steps))
         for category, share, depth, prompts, tokens, steps in parts.iter_rows()
     ]
     by_category = pl.DataFrame(rows, BY_CATEGORY, orient="row").sort(-c("share"), "category", "k")
     return replace(whole, by_category=by_category)
 
 
-def from_trace(trace: pl.DataFrame, max_depth: int) -> Acceptance:
-    """The interval treats prompts as independent, and tokens within one as not."""
-    if "category" not in trace.columns:  # format 1
-        trace = trace.with_columns(category=pl.lit(None, pl.String), share=1.0)
+def counts_of(trace: pl.DataFrame, max_depth: int) -> pl.DataFrame:
+    """Returns a server's counts as they are, and replays the engine's trace into the same form, a prompt to a batch."""
+    if "position" not in trace.columns:
+        return pl.concat([COUNTED.to_frame(), trace], how="diagonal_relaxed")
+    older = {"category": pl.lit(None, pl.String), "share": pl.lit(1.0), "row": pl.lit(None, pl.Int64)}
+    trace = trace.with_columns(**{name: older[name] for name in older if name not in trace.columns})
     has_runs = "run" in trace.columns
     reach = trace["reach"][0] if has_runs and len(trace) else None
     texts = (
         trace.filter(~c("in_loop"))
         .sort("prompt", "position")
-        .group_by("prompt", "category", "share", maintain_order=True)
+        .group_by("prompt", "row", "category", "share", maintain_order=True)
         .agg("run" if has_runs else "matched")
     )
     rows = [
-        (depth, prompt, category, share, 1, sum(steps := replay(runs, depth)), len(steps))
-        for prompt, category, share, found in texts.iter_rows()
+        (depth, prompt, [row], category, share, 1, sum(steps), len(steps), _accepting(steps, depth))
+        for prompt, row, category, share, found in texts.iter_rows()
         for runs in [found if has_runs else runs_of(found)]
         for depth in range(min(max_depth, reach or max_depth) + 1)
+        for steps in [replay(runs, depth)]
     ]
-    names = ["k", "batch", "category", "share", "prompts", "tokens", "steps"]
-    return from_batches(pl.DataFrame(rows, names, schema_overrides={"category": pl.String}, orient="row"))
+    return pl.DataFrame(rows, COUNTED, orient="row")
+
+
+def _accepting(steps: Sequence[int], depth: int) -> list[int]:
+    """Returns how many of the steps, given by their tokens, accepted each draft position."""
+    lengths = Counter(steps)
+    return list(accumulate(lengths[tokens] for tokens in range(depth + 1, 1, -1)))[::-1]
+
+
+def from_trace(trace: pl.DataFrame, max_depth: int) -> Acceptance:
+    """The interval treats prompts as independent, and tokens within one as not."""
+    return from_batches(counts_of(trace, max_depth))
 
 
 def mean_answer_tokens(trace: pl.DataFrame) -> float:

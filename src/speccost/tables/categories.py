@@ -2,6 +2,8 @@
 
 import polars as pl
 
+from speccost.tables.acceptance import length_ends
+
 c = pl.col
 
 
@@ -15,10 +17,7 @@ def category_gains(by_category: pl.DataFrame, table: pl.DataFrame) -> pl.DataFra
     costs = table.select("n", "k", "cost_ratio", "cost_ratio_high", "context", "draft")
     return by_category.join(costs, "k", maintain_order="left_right").select(
         *("category", "share", "prompts", "n", "k", "tokens_per_step"),
-        tokens_per_step_low=(c("tokens_per_step") - margin).clip(1),
-        tokens_per_step_high=pl.when(margin.is_not_null()).then(
-            pl.min_horizontal(c("tokens_per_step") + margin, c("k") + 1)
-        ),
+        *length_ends(),
         speedup=speedup,
         speedup_low=speedup / spread.exp(),
         speedup_high=speedup * spread.exp(),

@@ -67,7 +67,7 @@ class Fitter:
     count: Callable[[Prompt], int]  # exactly
     limit: int | None  # of a prompt and its answer
     budget: int
-    seed: int
+    seed: int | None  # None keeps the prompts' order
     skipped: dict[str, list[int]] = field(default_factory=dict)  # rows, by cause
 
     def skip(self, prompt: Prompt, cause: str) -> None:
@@ -92,7 +92,8 @@ class Fitter:
             else:
                 found.append(self._fitted(prompt, tokens))
         require_most(len(found), self.skipped)
-        Random(self.seed).shuffle(found)
+        if self.seed is not None:
+            Random(self.seed).shuffle(found)
         if len(categories := list(category_shares(found))) <= MOST_CATEGORIES:
             return found
         # The rare categories count as one, since a small sample would miss most of them and lose their share.

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from speccost.config.sampling import Sampling
+from speccost.core.files import digest
 from speccost.traffic.chats import (
     HAS_MEDIA,
     MEDIA,
@@ -89,6 +90,12 @@ class Prompt:
         for message in self.messages:
             size += len((message["content"] or "").encode()) + _json_size(message.get("tool_calls"))
         return size
+
+    @cached_property
+    def identity(self) -> str:
+        """This digest names the request without quoting it, wherever it stands and whatever its category."""
+        settings = self.chat_template_kwargs, self.max_tokens, self.sampling and self.sampling.model_dump()
+        return digest([self.messages, self.tools, self.tool_choice, *settings])
 
 
 def _json_size(value: Any) -> int:

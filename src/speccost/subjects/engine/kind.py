@@ -65,10 +65,18 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
     @property
     def trace_settings(self) -> dict[str, Any] | None:
         subject = self.subject
-        is_traced = self.has_text and subject.acceptance is None and any(self.depths)
+        is_traced = not self.why_untraced and (subject.acceptance is None or self.is_acceptance_only)
         return (
             self.traffic_settings | {"acceptance_prompts": subject.acceptance_prompts} if is_traced else None
         )
+
+    @property
+    def why_untraced(self) -> str | None:
+        if not self.has_text:
+            return (
+                "has random weights, which show no acceptance. Name trained models, and leave out `weights`"
+            )
+        return super().why_untraced
 
     @property
     def acceptance_source(self) -> str:
@@ -148,7 +156,7 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
             return tokens
 
         limit = self._models[0].shape.limit
-        return Fitter(prompts, count, count, limit, self.subject.acceptance_tokens, self.settings.seed)
+        return Fitter(prompts, count, count, limit, self.subject.acceptance_tokens, self.shuffling_seed)
 
     def _requests(self, chosen: Sequence[Fitted]) -> list[EncodedPrompt]:
         seed = self.settings.seed

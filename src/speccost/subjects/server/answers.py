@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from speccost.subjects.server.batch import running
@@ -25,9 +26,18 @@ class Count(NamedTuple):
     tokens: float
     steps: float
     cut_short: int  # answers that did not get to their end
+    accepted: list[float] | None = None  # the steps that accepted each draft position
 
 
-def fitter_of(server: Server, budget: int) -> Fitter:
+class Effort(NamedTuple):
+    """The least that a depth's acceptance rests on, and the most prompts that are counted together."""
+
+    steps: int
+    prompts: int = LEAST_PROMPTS
+    widest_batch: int = WIDEST_BATCH
+
+
+def fitter_of(server: Server, budget: int, seed: int | None) -> Fitter:
     """Return a Fitter that estimates tokens from bytes, since an exact count costs the server a prefill."""
     workload, slot = server.workload, server.described.slot_tokens
     characters = min(PROBE_BYTES, (slot or PROBE_BYTES * 8) // 8)  # which fit in any script
@@ -39,7 +49,7 @@ def fitter_of(server: Server, budget: int) -> Fitter:
     def estimate(prompt: Prompt) -> int:
         return round(fixed + rate * prompt.size + TOKENS_A_MESSAGE * (len(prompt.messages) - 1))
 
-    return Fitter(workload.prompts, estimate, workload.count, slot, budget, workload.seed)
+    return Fitter(workload.prompts, estimate, workload.count, slot, budget, seed)
 
 
 def without_tool_parser(each: Fitted, said: str) -> Fitted | None:
@@ -48,6 +58,18 @@ def without_tool_parser(each: Fitted, said: str) -> Fitted | None:
     if prompt.tools and prompt.tool_choice in (None, "auto") and "tool choice requires" in said:
         return each._replace(prompt=replace(prompt, tool_choice="none"))
     return None
+
+
+def _accepted(server: Server, depth: int) -> list[float] | None:
+    return server.workload.flavor.accepted_by_position(server.workload.client.metrics(), depth)
+
+
+def _growth(
+    before: list[float] | None, after: list[float] | None, drafts: float, slack: int
+) -> list[float] | None:
+    """Return how the counters by position grew, or None if that does not add up to the accepted drafts."""
+    grown = [now - then for now, then in zip_longest(after or [], before or [], fillvalue=0)]
+    return grown if after and abs(sum(grown) - drafts) <= slack else None
 
 
 def _count(index: int, server: Server, fitter: Fitter, asked: list[Fitted], depth: int) -> Count:
@@ -60,6 +82,7 @@ def _count(index: int, server: Server, fitter: Fitter, asked: list[Fitted], dept
     workload, tries = server.workload, 0
     while asked:
         bodies = [workload.natural(each.prompt, each.budget) for each in asked]
+        before = _accepted(server, depth)
         with running(workload, CHAT, depth, bodies, keep=True) as (batch, idle):
             batch.await_ends()
             grown = batch.await_idle().since(idle)
@@ -82,14 +105,17 @@ def _count(index: int, server: Server, fitter: Fitter, asked: list[Fitted], dept
         if again == asked:
             ended = zip(asked, batch.streams, strict=True)
             cut_short = sum(stream.ending == "length" and not each.has_own_budget for each, stream in ended)
-            return Count(index, asked, *workload.flavor.decoded(grown, len(asked)), cut_short)
+            tokens, steps = workload.flavor.decoded(grown, len(asked))
+            # An answer's last step may accept drafts past its end.
+            accepted = _growth(before, _accepted(server, depth), tokens - steps, depth * len(asked))
+            return Count(index, asked, tokens, steps, cut_short, accepted)
         asked = again
     return Count(index, [], 0, 0, 0)
 
 
-def _batches(pool: Sequence[Fitted]) -> list[list[Fitted]]:
+def _batches(pool: Sequence[Fitted], widest: int) -> list[list[Fitted]]:
     """Split the prompts into batches of one category each, ordered by their first prompts."""
-    width = max(min(WIDEST_BATCH, len(pool) // LEAST_BATCHES), 1)
+    width = max(min(widest, len(pool) // LEAST_BATCHES), 1)
     batches, latest = list[list[Fitted]](), dict[str | None, list[Fitted]]()
     for each in pool:
         if len(batch := latest.get(each.prompt.category, [])) in (0, width):
@@ -100,13 +126,13 @@ def _batches(pool: Sequence[Fitted]) -> list[list[Fitted]]:
 
 
 def count_acceptance(
-    server: Server, fitter: Fitter, pool: Sequence[Fitted], depth: int, steps: int
+    server: Server, fitter: Fitter, pool: Sequence[Fitted], depth: int, effort: Effort
 ) -> Iterator[Count]:
     """Yield a count for each batch until there are enough steps. Every depth gets the same batches."""
     asked, counted, lacking = list[Fitted](), 0.0, None
     fitter.skipped.pop(REJECTED, None)
-    for index, batch in enumerate(_batches(pool)):
-        if lacking is None and len(asked) >= LEAST_PROMPTS and not 0 < counted < steps:
+    for index, batch in enumerate(_batches(pool, effort.widest_batch)):
+        if lacking is None and len(asked) >= effort.prompts and not 0 < counted < effort.steps:
             lacking = set(map(id, topping_up(pool, asked)))
         if lacking is None or id(batch[0]) in lacking:
             count = _count(index, server, fitter, batch, depth)

@@ -85,7 +85,7 @@ class Trier:
 
     def _prompts_of(self, server: Server, input_tokens: int | None, output_tokens: int) -> list[Fitted]:
         if (input_tokens, output_tokens) not in self._prompts:
-            fitter = fitter_of(server, output_tokens)
+            fitter = fitter_of(server, output_tokens, server.workload.seed)
             chosen = (
                 fitter.at(input_tokens + min(output_tokens, USUAL_ANSWER) // 2)[:MOST_PROMPTS]
                 if input_tokens

@@ -70,6 +70,7 @@ class Flavor(ABC):
     export_name: ClassVar[str | None]
     key_variable: ClassVar[str | None] = None  # from which the server takes an API key
     cost_path: ClassVar[str] = CHAT
+    position_counter: ClassVar[str | None] = None  # of accepted drafts, with a `position` from 0
     no_top_k = 0
     gauges_lag = False
     needs_draft = True
@@ -121,6 +122,12 @@ class Flavor(ABC):
     def decoded(self, grown: Totals, answers: int) -> tuple[float, float]:
         """Return the tokens and the (sequence, step) pairs of whole answers, without their prefill."""
         return grown.tokens, grown.token_rows or 0
+
+    def accepted_by_position(self, metrics: Metrics, depth: int) -> list[float] | None:
+        """Return how many steps have accepted each draft position so far, or None if the server does not count it."""
+        if not (self.position_counter and metrics.series(self.position_counter)):
+            return None
+        return [metrics.count(self.position_counter, position=str(at)) for at in range(depth)]
 
     def request(self, nonce: str) -> dict[str, Any]:
         return {}

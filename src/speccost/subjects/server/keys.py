@@ -31,6 +31,7 @@ class ServerSubject(LiveSubject):
     sampling: Sampling | None = None
     output_tokens: Whole = Field(4096, ge=16, le=MOST_CONTEXT)
     acceptance_steps: Whole = Field(1000, ge=20, le=1_000_000)
+    acceptance_prompts: Whole | None = Field(None, ge=1, le=1024)
     acceptance_tokens: Whole = Field(1024, ge=16, le=MOST_CONTEXT)
     prompts: Text | None = None
     gpus: GpuNumber | list[GpuNumber] | None = None

@@ -23,7 +23,7 @@ from speccost.models.experts import may_have_experts
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Bench, CellKind, ProcessStart
 from speccost.subjects.local import check_machine, lease_alone
-from speccost.subjects.server.answers import count_acceptance, fitter_of
+from speccost.subjects.server.answers import LEAST_PROMPTS, Effort, count_acceptance, fitter_of
 from speccost.subjects.server.batch import WrongDepth
 from speccost.subjects.server.confirm import Trier
 from speccost.subjects.server.cost import CostWindow
@@ -37,7 +37,7 @@ from speccost.subjects.server.prefill import time_prefills
 from speccost.subjects.server.session import Server, serving
 from speccost.subjects.server.sglang import Sglang
 from speccost.subjects.server.vllm import Vllm
-from speccost.subjects.traffic import TRAFFIC_KEYS, Trace, TrafficKind
+from speccost.subjects.traffic import ACCEPTANCE_PROMPTS, TRAFFIC_KEYS, Trace, TrafficKind
 from speccost.subjects.trials import Confirmed, Confirming
 from speccost.timing.window import StoppingRule
 from speccost.traffic.fit import category_shares
@@ -58,6 +58,7 @@ COUNTS = pa.schema(
         "prompts": pa.int64(),
         "tokens": pa.float64(),
         "steps": pa.float64(),
+        "accepted": pa.list_(pa.float64()),
     }
 )
 MODEL_FILES = (".json", ".safetensors", ".gguf", ".bin", ".pt", ".jinja", ".model")
@@ -84,7 +85,9 @@ def _refuse(why: Infeasible, *_: int) -> NoReturn:
 
 
 class ServerKind(TrafficKind[ServerSubject]):
-    free_keys = CellKind.free_keys | TRAFFIC_KEYS | {"depth", "api_key_env", "acceptance_steps"}
+    free_keys = (
+        CellKind.free_keys | TRAFFIC_KEYS | {"depth", "api_key_env", "acceptance_steps", "acceptance_prompts"}
+    )
     one_depth_a_start = True
     default_seconds = 10
 
@@ -107,8 +110,22 @@ class ServerKind(TrafficKind[ServerSubject]):
 
     @property
     def trace_settings(self) -> dict[str, Any] | None:
-        steps = {"acceptance_steps": self.subject.acceptance_steps}
-        return self.traffic_settings | steps if any(self.depths) else None
+        least = self.subject.model_dump(include={"acceptance_steps", "acceptance_prompts"}, exclude_none=True)
+        return self.traffic_settings | least if any(self.depths) else None
+
+    @property
+    def why_untraced(self) -> str | None:
+        if self.subject.depth == 0:
+            return "runs at depth 0, where nothing is drafted. Restart it with a drafter, and set `depth` to match"
+        return super().why_untraced
+
+    @property
+    def _effort(self) -> Effort:
+        """Acceptance alone counts each prompt by itself, so that two runs can be paired prompt by prompt."""
+        steps, prompts = self.subject.acceptance_steps, self.subject.acceptance_prompts
+        if self.is_acceptance_only:
+            return Effort(steps, prompts or ACCEPTANCE_PROMPTS, widest_batch=1)
+        return Effort(steps, prompts or LEAST_PROMPTS)
 
     @property
     def trace_depths(self) -> list[int]:
@@ -198,6 +215,10 @@ class ServerKind(TrafficKind[ServerSubject]):
 
     def lease(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
         return lease_alone(gpus) if self.subject.launch else self._lease_url(gpus)
+
+    def lease_to_trace(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
+        """The cards behind a `url` are leased only to be metered and watched, which acceptance alone does not need."""
+        return super().lease_to_trace(None if self.is_acceptance_only and self.subject.url else gpus)
 
     @contextmanager
     def _lease_url(self, gpus: GpuNeed | None) -> Iterator[Lease]:
@@ -312,19 +333,19 @@ class ServerKind(TrafficKind[ServerSubject]):
                 return
             if not subject.launch:  # only a window shows that it runs at the depth that was stated
                 CostWindow(server, measure, StoppingRule(1, 5, 0.1), 1, depth, self._least_drafts).measure()
-            fitter = fitter_of(server, subject.acceptance_tokens)
+            fitter = fitter_of(server, subject.acceptance_tokens, self.shuffling_seed)
             for kind in variants:
                 pool, rows = fitter.at(kind.given_context), []
                 counts = [
                     count
-                    for count in count_acceptance(server, fitter, pool, depth, subject.acceptance_steps)
+                    for count in count_acceptance(server, fitter, pool, depth, self._effort)
                     if count.answered
                 ]
                 shares, lengths = category_shares(pool), 0.0
-                for batch, answered, tokens, steps, _ in counts:
+                for batch, answered, tokens, steps, _, accepted in counts:
                     category, named = answered[0].prompt.category, [each.prompt.row for each in answered]
                     row = depth, batch, named, category, shares[category], len(answered), tokens, steps
-                    rows.append(dict(zip(COUNTS.names, row, strict=True)))
+                    rows.append(dict(zip(COUNTS.names, (*row, accepted), strict=True)))
                     lengths += tokens * (sum(each.tokens for each in answered) + tokens / 2) / len(answered)
                 used = [each for count in counts for each in count.answered]
                 written = sum(count.tokens for count in counts)

@@ -40,6 +40,12 @@ class Metrale(Flavor):
     def decoded(self, grown: Totals, answers: int) -> tuple[float, float]:
         return grown.verified_tokens or 0, grown.drafting_rows or 0
 
+    def accepted_by_position(self, metrics: Metrics, depth: int) -> list[float] | None:
+        verified = metrics.series("metrale_spec_verify_steps_total")
+        return [
+            sum(each.value for each in verified if int(each.labels["accepted"]) > at) for at in range(depth)
+        ]
+
     def address(self, port: int) -> list[str]:
         return ["--bind", LOOPBACK, "--port", str(port)]
 

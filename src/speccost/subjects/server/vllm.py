@@ -31,6 +31,7 @@ class Vllm(Flavor):
     export_name = "vllm.json"
     metrics_flag = "without --disable-log-stats"
     key_variable = "VLLM_API_KEY"
+    position_counter = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
     # Some chat formats, such as gpt-oss's, fail on text past the end of the turn.
     cost_path = COMPLETIONS
 
