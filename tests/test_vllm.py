@@ -50,6 +50,10 @@ def test_fast_steps_from_1_to_256_sequences(project, driver):
     assert table.filter(k=2)["tokens_per_step"].to_list() == pytest.approx([1 + 0.6 + 0.36] * 3, rel=0.03)
     counted = project.table("acceptance").select("prompts", "tokens").sum().row(0, named=True)
     assert counted["prompts"] == 30 and counted["tokens"] >= 30 * 400
+    accepted, steps = project.table("acceptance").select("accepted", "steps")
+    assert [accepted.list.get(at).sum() / steps.sum() for at in (0, 1)] == pytest.approx(
+        [0.6, 0.36], abs=0.03
+    )
 
     # Every cell had its whole energy window, and the narrow ones their context whatever the depth.
     assert (records["steps"] * records["wall_ms"]).min() >= 1150 and records["step_j"].null_count() == 0

@@ -47,7 +47,7 @@ class Breakdown(NamedTuple):
     def of(cls, counts: pl.DataFrame, depths: Sequence[int], identities: Mapping[int, str]) -> Self:
         """Takes a count for each prompt and depth, and the prompts' identities by their rows."""
         counts = counts.filter(c("k").is_in(depths))
-        found, length = from_batches(counts), ["tokens_per_step", *length_ends()]
+        found, length = from_batches(counts), [c("tokens_per_step"), *length_ends()]
         sizes = counts.group_by("k").agg(c("prompts", "steps").sum().cast(pl.Int64))
         by_depth = pl.DataFrame({"k": depths}).join(found.frame, "k", "left").join(sizes, "k", "left")
         positions = [row for depth in depths for row in _positions(weighted(counts), depth)]
