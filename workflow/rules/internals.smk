@@ -128,6 +128,9 @@ class Terse(logging.Filter):
             cause = text.splitlines()[-1].partition(": ")[2]
             print(f"error: {cause}. Mend that, or work elsewhere with --directory", file=sys.stderr)
             return False
+        if "Target rules may not contain wildcards" in text and "acceptance" in sys.argv:
+            print("error: the target for acceptance alone is acceptance_only", file=sys.stderr)
+            return False
         return event not in CHATTY_EVENTS and not text.startswith(CHATTY_TEXTS)
 
 
