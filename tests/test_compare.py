@@ -211,6 +211,16 @@ def test_the_gate_on_two_full_runs(gate, keys, status, said):
     assert said in output and found == status
 
 
+def test_full_runs_with_lists_pair_each_drafter_at_each_context(tmp_path, capsys):
+    lists = {"is_full": True, "context": [1024, 4096], "depths": [1]}
+    measured(tmp_path / "a", draft=["old", "ngram"], **lists)
+    measured(tmp_path / "b", lambda draft, _: 0.7 if draft == "new" else 0.8, draft=["ngram", "new"], **lists)
+    assert compare([str(tmp_path / "a"), str(tmp_path / "b"), *GATE]) == 1
+    output = capsys.readouterr().out
+    assert "of new against old, context 4096, paired" in output and "of ngram, context 1024, paired" in output
+    assert "worse than A in 6 acceptance figures (" in output
+
+
 def test_a_trace_that_is_not_the_tables_is_not_paired(base, tmp_path, capsys):
     other = shutil.copytree(base / "full", tmp_path / "b")
     table, stamp = read_table(trace := other / "results/s/acceptance.parquet")
