@@ -140,7 +140,7 @@ def test_further_visits_go_only_where_the_answer_hangs_and_narrow_it_there():
 def test_an_answer_that_cannot_be_settled_ends_with_the_budget(subject, budget):
     machine = Machine(window=0.2, ms=close_ms)
     sweep(machine, 0, subject, measure={"extra_seconds": 0})
-    planned_s, budget_s = machine.now, budget or (15 if subject is PYTHON else 50)
+    planned_s, budget_s = machine.now, budget or (12 if subject is PYTHON else 40)
     sweep(machine, 0, subject, measure={"extra_seconds": budget})
     assert 0.5 * budget_s < machine.now - planned_s < budget_s + 2
 

@@ -1,16 +1,18 @@
 """Whether a sweep's figures hold on a second run, and how long it takes.
 
-    python scripts/benchmarks/repeatability.py [--runs 3] [--config FILE] [--beside OTHER_CHECKOUT]
+    python scripts/benchmarks/repeatability.py [--runs 3] [--busy 3] [--config FILE] [--beside OTHER_CHECKOUT]
 
 Each run is `scripts/run` in an empty folder. With --beside, the two checkouts take turns. Run each once first,
-so that neither installs, downloads or compiles.
+so that neither installs, downloads or compiles. --busy adds runs beside a program that takes one core for a minute,
+from moments that are spread over a quiet run's length, and compares them with the quiet runs.
 """
 
 import argparse
 import subprocess
+import sys
 import tempfile
 import time
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +20,7 @@ import polars as pl
 from common import ROOT
 
 c = pl.col
+HOG = "import time\ntime.sleep({})\nend = time.time() + 60\nwhile time.time() < end: pass"
 
 
 def with_speedup(table):
@@ -27,9 +30,10 @@ def with_speedup(table):
     return table.with_columns(speedup=c("tokens_per_step") * c("wall_ms").first().over("n") / c("wall_ms"))
 
 
-def pairs_of(tables):
-    measured = [with_speedup(table).filter(status="measured") for table in tables]
-    return pl.concat(a.join(b, ["n", "k"], suffix="_b") for a, b in combinations(measured, 2))
+def pairs_of(tables, others=None):
+    pairs = product(tables, others) if others else combinations(tables, 2)
+    measured = ([with_speedup(table).filter(status="measured") for table in pair] for pair in pairs)
+    return pl.concat(a.join(b, ["n", "k"], suffix="_b") for a, b in measured)
 
 
 def apart(pairs, column):
@@ -58,6 +62,30 @@ def run(checkout, config):
         )
 
 
+def run_busy(checkout, config, moment):
+    """None if it made no table."""
+    with subprocess.Popen([sys.executable, "-c", HOG.format(moment)]) as hog:
+        try:
+            return run(checkout, config)
+        except subprocess.CalledProcessError:
+            return None
+        finally:
+            hog.kill()
+
+
+def summarise_busy(checkout, config, count, seconds, tables):
+    runs = [run_busy(checkout, config, median(seconds) * index / count) for index in range(count)]
+    done = list(filter(None, runs))
+    print(f"  beside a busy core: {len(done)} of {count} tables, in {[round(each) for each, _ in done]} s")
+    if done:
+        pairs = pairs_of([table for _, table in done], tables).filter(c("k") > 0)
+        print(
+            "  their speedups from a quiet run's: median {:.1%}, worst {:.1%}".format(
+                *apart(pairs, "speedup")
+            )
+        )
+
+
 def summarise(checkout, seconds, tables):
     pairs = pairs_of(tables)
     drafting = pairs.filter(c("k") > 0)
@@ -74,15 +102,26 @@ def summarise(checkout, seconds, tables):
                 "  {} inside it: {} of {}".format(column, *inside(drafting, column))
                 + f", at a median of ±{width:.1%}"
             )
+        further = pl.concat(tables).filter(c("k") > 0).group_by(c("visits") > c("visits").min())
+        for is_further, count, width in further.agg(
+            pl.len(), (c("cost_ratio_high") / c("cost_ratio") - 1).median()
+        ).rows():
+            print(
+                f"  {count} cells {'with' if is_further else 'without'} further visits: cost_ratio ±{width:.1%}"
+            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--busy", type=int, default=0)
     parser.add_argument("--config", type=lambda name: Path(name).absolute())
     parser.add_argument("--beside", type=lambda name: Path(name).absolute())
     options = parser.parse_args()
     checkouts = list(filter(None, (ROOT, options.beside)))
     runs = [[run(checkout, options.config) for checkout in checkouts] for _ in range(options.runs)]
     for checkout, own in zip(checkouts, zip(*runs, strict=True), strict=True):
-        summarise(checkout, *zip(*own, strict=True))
+        seconds, tables = zip(*own, strict=True)
+        summarise(checkout, seconds, tables)
+        if options.busy:
+            summarise_busy(checkout, options.config, options.busy, seconds, tables)

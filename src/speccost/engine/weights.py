@@ -65,9 +65,8 @@ def load_weights(ops: Ops, checkpoint: Checkpoint, target: Weights | None = None
 
     def stack(parts: Parts) -> Any:
         tensors = [checkpoint.tensor(name) for name in parts] or [np.empty(0)]
-        return np.concatenate(
-            [each.reshape(-1, each.shape[-1]) if each.ndim > 2 else each for each in tensors]
-        )
+        flat = [each.reshape(-1, each.shape[-1]) if each.ndim > 2 else each for each in tensors]
+        return np.concatenate(flat) if len(flat) > 1 else flat[0]
 
     reader = _Reader(
         lambda parts: ops.matrix(stack(parts)),

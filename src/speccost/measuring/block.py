@@ -18,8 +18,8 @@ from speccost.measuring.rounds import Rounds
 from speccost.measuring.sweep import Sweep
 from speccost.subjects.kind import CellKind, LiveKind
 
-EXTRA_SHARE = 0.25  # of the planned visits' time
-LEAST_EXTRA = 5  # times the most that a cell's windows take
+EXTRA_SHARE = 0.2  # of the planned visits' time
+LEAST_EXTRA = 4  # times the most that a cell's windows take
 Cells = list[tuple[Sweep, Key]]
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -41,6 +42,7 @@ from speccost.subjects.traffic import TRAFFIC_KEYS, Trace, TrafficKind
 from speccost.subjects.trials import Confirmed, Confirming
 from speccost.subjects.turns import PreparedStep, Visitor, noticing_memory
 from speccost.timing.watchdog import Watchdog
+from speccost.timing.window import StoppingRule
 from speccost.traffic.filler import filler
 from speccost.traffic.fit import Fitted, Fitter, category_shares, topping_up
 from speccost.traffic.prompts import Prompt
@@ -240,6 +242,12 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         if drafting and session.draft is None:
             session = session.with_draft(models[1] if len(models) > 1 else "ngram", seed)
         return session
+
+    def rule(self, device: Device) -> StoppingRule:
+        """On a CPU, visits differ far more than the turns inside one, so the time is better spent on further ones."""
+        rule = super().rule(device)
+        is_halved = not (device.is_cuda or self.settings.measure.max_seconds)
+        return replace(rule, max_seconds=rule.max_seconds / 2) if is_halved else rule
 
     def times_prefill(self, width: int, depth: int) -> bool:
         return self.settings.measure.prefill and self.is_narrowest(width) and depth in self.depths[:2]
