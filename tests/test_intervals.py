@@ -18,6 +18,7 @@ MACHINES = {
     "between set-ups": Machine(window=0.05),
     "between processes": Machine(process=0.1),
     "a drafter between processes": Machine(drafter=0.05),
+    "more so at some widths": Machine(window=0.02, by_width=0.03),
     "stalls": Machine(stall=0.03),
     "stalls of the engine": Machine(stall=0.03, wander=0.1, drafter=0.02, is_engine=True),
     "everything": Machine(step=0.05, wander=0.1, wander_s=2, window=0.02, process=0.05, drafter=0.02),

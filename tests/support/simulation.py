@@ -55,6 +55,7 @@ class Machine(Device):
     window: float = 0  # anew at each set-up, so a cell and its reference differ
     process: float = 0
     drafter: float = 0  # anew in each process, for all depths above 0
+    by_width: float = 0  # like `drafter`, but times the width
     one_cell: float = 0  # like `window`, but at n=1 k=1 alone
     stall: float = 0  # the chance that a step takes four times as long
     slow: object = lambda n, k, visit, rng: 1  # a factor on a cell's own steps in its 1st, 2nd... visit
@@ -86,7 +87,11 @@ class Machine(Device):
             raise Disturbed("other processes took the CPU. Stop them")
 
     def make(self, n, k, factor, times_drafts):
-        offset = self.of_process + self.of_drafter * (k > 0) + self.rng.gauss(0, self.window)
+        offset = (
+            self.of_process
+            + self.of_drafter * (k > 0) * (self.drafter + self.by_width * n)
+            + self.rng.gauss(0, self.window)
+        )
         offset += self.rng.gauss(0, self.one_cell) * ((n, k) == (1, 1))
 
         def step(stages):
@@ -103,7 +108,7 @@ class Machine(Device):
     def worker(self, kind, start, *_):
         """A server's depths each get a process, and take no turns."""
         self.wait(4)
-        self.of_process, self.of_drafter = self.rng.gauss(0, self.process), self.rng.gauss(0, self.drafter)
+        self.of_process, self.of_drafter = self.rng.gauss(0, self.process), self.rng.gauss(0, 1)
         self.starts += 1
         # The warm-up goes by the real clock, and nothing here needs one.
         measure = kind.settings.measure.model_copy(update={"warmup_seconds": 0})

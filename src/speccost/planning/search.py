@@ -6,6 +6,7 @@ least power seen, and gains from each further draft as much as the average draft
 It is at the low end of their intervals. A device that gets cheaper with depth can beat this.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -43,10 +44,14 @@ def open_questions(
         decision = _decide(rows, planner, between)
         if not (choice := decision.after):
             continue
-        for contest, rival in planner.hopeful(decision.candidates[1:], choice, decision.before):
-            if contest.step_noise > max(precision, contest.token_noise / 2):
-                keys = [Key(decision.n, k, 1) for k in (rival.k, choice.k) if k]
-                found.append(OpenQuestion(keys, not choice.k, contest.possible_gain))
+        hopeful = planner.hopeful(decision.candidates[1:], choice, decision.before)
+        hopeful = [each for each in hopeful if each[0].step_noise > max(precision, each[0].token_noise / 2)]
+        # One depth that gains settles the verdict, where all must lose to settle it the other way.
+        if not choice.k and (gaining := [each for each in hopeful if 1 - each[0].ratio >= settings.min_gain]):
+            hopeful = [min(gaining, key=lambda each: math.log(each[0].ratio) / each[0].noise)]
+        for contest, rival in hopeful:
+            keys = [Key(decision.n, k, 1) for k in (rival.k, choice.k) if k]
+            found.append(OpenQuestion(keys, not choice.k, contest.possible_gain))
     return found
 
 

@@ -60,7 +60,7 @@ class Scatter:
             freedom, self._squares = freedom + count - 1, self._squares + _squares(samples)
             for sample, deviation in zip(samples, _log_deviations(samples), strict=True):
                 residuals[sample.process].append(deviation * math.sqrt(count / (count - 1)))
-        self._freedom, self._one_visit = freedom, 0.0
+        self._freedom, self._shared, self._rest, self._least = freedom, 0.0, 0.0, 0
         if not freedom:
             return
         groups = list(residuals.values())
@@ -69,13 +69,11 @@ class Scatter:
         rest = max(sum(residual**2 for group in groups for residual in group) / total - shared, 0)
         # Processes count by their share of the visits, so one cell's rerun adds little. Further visits add nothing:
         # they are made only where the scatter looks large, so a run in which it looks small is never put right.
-        least = min(map(len, pooled))
+        self._least = least = min(map(len, pooled))
         sizes = Counter(each.process for samples in pooled for each in samples[:least]).values()
         shared_freedom = max(sum(sizes) * len(pooled) * (least - 1) / sum(size**2 for size in sizes), 1)
-        self._one_visit = math.sqrt(
-            t_quantile(shared_freedom) ** 2 * shared
-            + t_quantile(max(freedom - shared_freedom, 1)) ** 2 * rest
-        )
+        self._shared = t_quantile(shared_freedom) * math.sqrt(shared)
+        self._rest = t_quantile(max(freedom - shared_freedom, 1)) * math.sqrt(rest)
 
     def margin(self, samples: Sequence[Sample]) -> float | None:
         """Return half the 95% interval of the logarithm of these visits' mean, or None for fewer than two."""
@@ -88,4 +86,6 @@ class Scatter:
         )
         own = t_quantile(freedom if stands_out else freedom + POOL_WEIGHT) * math.sqrt(squares / freedom)
         inner = math.sqrt(fmean((each.inner_margin or 0) ** 2 for each in samples))
-        return max(self._one_visit, own, inner) * math.sqrt(2 / count)
+        # Some cells follow the processes less than others. A cell's own visits bound its part, with further ones at half.
+        bound = t_quantile((min(self._least, count) + count) / 2 - 1) * math.sqrt(squares / freedom)
+        return max(math.hypot(min(self._shared, bound), self._rest), own, inner) * math.sqrt(2 / count)
