@@ -188,15 +188,13 @@ def test_a_saved_opening_and_a_plain_twin_change_no_token(pair, backend):
         assert ours.step().tolist() == Decoder(ops, target, draft, prompts, depth, 0).step().tolist()
 
 
-COUNTS_A_CAPTURE = pytest.mark.xfail(reason="it counts the two passes of a capture as part of the prefill")
-
-
-@pytest.mark.parametrize("backend", [CpuOps, pytest.param(CudaOps, marks=[gpu, COUNTS_A_CAPTURE])])
+@pytest.mark.parametrize("backend", [CpuOps, pytest.param(CudaOps, marks=gpu)])
 def test_an_opening_spares_the_longest_common_prefix(pair, backend, monkeypatch):
     ops, opening, chunks, read = backend("float16"), Opening(), [], Model.read
     (target,) = load(ops, pair[0])
     padding, tail = models.random_texts([700, 40])
     monkeypatch.setattr(Model, "read", lambda *given: (chunks.append(given[2].rows), read(*given)))
+    monkeypatch.setattr(ops, "record", lambda work: work)  # or a capture's passes would count as prefill
 
     def prefill(prompt):
         """The shared tokens that were read, and the calls of `progress` for them."""

@@ -108,9 +108,14 @@ def confirm(job: Job) -> None:
     elif not isinstance(drafter.kind, TrafficKind):
         found.ran = "not run: this subject has no prompts to hold back"
     elif depths or offers:
-        found = drafter.kind.confirm(
-            Confirming(depths, traffic.shares, offers, study.folder / "export"), job.gpus, study.logs
-        )
+        asked = Confirming(depths, traffic.shares, offers, study.folder / "export")
+        try:
+            found = drafter.kind.confirm(asked, job.gpus, study.logs)
+        except MemoryError as error:
+            raise Refusal(
+                f"{study.name}: whole answers do not fit in memory at the planned batch sizes ({error}). "
+                "Lower acceptance_tokens, or leave the largest out of `widths`"
+            ) from None
         if found.trials and not any(found.trials.values()):
             found.ran = "gave no figure: every answer was too short or looped"
     runs: dict[str, Depth] = {"plain": 0, "plan": recommendation.choice.depth if recommendation.choice else 0}

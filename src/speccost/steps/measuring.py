@@ -103,6 +103,7 @@ def acceptance(job: Job) -> None:
     left, failures, first = {(kind.name, depth) for kind, depth in wanted}, dict[str, str](), wanted[0][0]
     try:
         with first.lease_to_trace(job.gpus) as lease:
+            print(f"{job.study.name}: measuring acceptance", flush=True)
             for kind, depth, trace in first.traces(wanted, lease, job.study.logs):
                 left.remove((kind.name, depth))
                 if isinstance(trace, Refusal):

@@ -222,8 +222,11 @@ class EngineKind(LocalKind[EngineSubject], TrafficKind[EngineSubject]):
         if not (passed := folder / f"kernels-passed-{digest(checked)}").exists():
             from speccost.engine.selfcheck import check_ops
 
-            for model in self._models:
-                check_ops(make_ops(device.setup["dtype"], True), model.shape)
+            try:
+                for model in self._models:
+                    check_ops(make_ops(device.setup["dtype"], True), model.shape)
+            except MemoryError as error:
+                raise Refusal(f"the card has too little free memory to check the kernels ({error})") from None
             folder.mkdir(parents=True, exist_ok=True)
             passed.touch()
 
