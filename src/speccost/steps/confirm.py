@@ -9,6 +9,7 @@ import polars as pl
 
 from speccost.capacity.policy import Depth, DoesNotFit
 from speccost.capacity.simulation import simulate
+from speccost.core.errors import Refusal
 from speccost.core.provenance import here_and_now
 from speccost.core.store import Stamp, read_stamp, write_table
 from speccost.decision.recommend import Recommendation

@@ -86,6 +86,6 @@ class Scatter:
         )
         own = t_quantile(freedom if stands_out else freedom + POOL_WEIGHT) * math.sqrt(squares / freedom)
         inner = math.sqrt(fmean((each.inner_margin or 0) ** 2 for each in samples))
-        # Some cells follow the processes less than others. A cell's own visits bound its part, with further ones at half.
+        # Some cells follow the processes less than others. Their own visits bound that part, further ones at half.
         bound = t_quantile((min(self._least, count) + count) / 2 - 1) * math.sqrt(squares / freedom)
         return max(math.hypot(min(self._shared, bound), self._rest), own, inner) * math.sqrt(2 / count)
