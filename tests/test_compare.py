@@ -176,6 +176,12 @@ def test_a_drafter_or_a_subject_that_b_lacks_does_not_pass(base, tmp_path, capsy
     assert compare([str(base / "alone"), str(tmp_path / "a"), *GATE]) == 0
 
 
+def test_fresh_acceptance_beside_an_older_full_run_is_what_the_gate_judges(base, tmp_path):
+    shutil.copytree(base / "full", tmp_path / "b")
+    measured(tmp_path / "b", rate=0.3, draft="old")
+    assert compare([str(base / "full"), str(tmp_path / "b"), *GATE]) == 1
+
+
 def test_tables_that_were_moved_aside_are_not_compared(base, tmp_path):
     subject = shutil.copytree(base / "alone/results/s", tmp_path / "s")
     (subject / "outdated/acceptance").mkdir(parents=True)

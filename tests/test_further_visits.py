@@ -22,6 +22,14 @@ def slow_at(cell, visits, factor=3):
     return lambda n, k, visit, _: factor if (n, k) == cell and visit in visits else 1
 
 
+def resume(monkeypatch, ledger, without=None):
+    """Has the next sweep find this one's visits, as if it had been killed before it made its records."""
+    parts = {
+        key: {name: own[name] for name in own if (key, name) != without} for key, own in ledger._parts.items()
+    }
+    monkeypatch.setattr("speccost.measuring.history.History.parts", lambda _, key: parts[key])
+
+
 def errors(table, ms=true_ms):
     rows = table.filter(pl.col("k") > 0).select("n", "k", "speedup").rows()
     return [abs(found / true_speedup(n, k, ms) - 1) for n, k, found in rows]
@@ -72,6 +80,23 @@ def test_one_slow_visit_is_set_aside_and_moves_nothing(subject, cell, visit):
     assert note.startswith(f"Set aside: {len(spoiled)} of")
 
 
+@pytest.mark.parametrize(("factor", "max_depth"), [(1.3, 2), (1.9, 1)])
+def test_a_slow_start_of_a_plain_server_is_no_depths_reference(factor, max_depth):
+    machine = Machine(slow=lambda n, k, visit, _: factor if (k, visit) == (0, 1) else 1)
+    table = sweep(machine, 0, SERVER, max_depth=max_depth)
+    assert max(errors(table)) < 0.02 and max(widths(table).values()) < 0.05
+
+
+def test_a_figure_is_the_mean_of_its_visits_however_the_repeats_share_them():
+    _, cells = measure(Machine(window=0.05, ms=close_ms), 0, repeats=2, measure={"extra_seconds": 60})
+    visits = (
+        visits_frame(cells, None).filter(is_set_aside=False).group_by("n", "k").agg(pl.col("wall_ms").mean())
+    )
+    table = table_of_cells(cells, from_rates(RATE, 2), "given")
+    assert table["visits"].max() > 9
+    assert table["wall_ms"].to_list() == pytest.approx(visits.sort("n", "k")["wall_ms"].to_list())
+
+
 def test_a_second_speed_is_kept_and_widens_its_own_cell_alone():
     _, cells = measure(Machine(slow=slow_at((2, 1), range(2, 99, 2))), 0)
     found, visits = widths(table_of_cells(cells, from_rates(RATE, 2), "given")), visits_frame(cells, None)
@@ -87,7 +112,12 @@ def test_a_speed_that_shows_in_two_repeats_has_recurred():
 
 def test_with_no_budget_a_slow_visit_stays_and_its_interval_holds_the_truth():
     machine = Machine(slow=slow_at((2, 1), [2]))
-    table = sweep(machine, 0, measure={"extra_seconds": 0})
+    _, cells = measure(machine, 0, measure={"extra_seconds": 0})
+    table, (note,) = (
+        table_of_cells(cells, from_rates(RATE, 2), "given"),
+        _on_visits(visits_frame(cells, None)),
+    )
+    assert note.startswith("One visit stood out at n=2 k=1")
     row, found = table.filter(n=2, k=1).row(0, named=True), widths(table)
     assert len(machine.visits) == 27 and row["speedup_low"] < true_speedup(2, 1) < row["speedup_high"]
     assert found.pop((2, 1)) > 0.5 and max(found.values()) < 0.04
@@ -161,6 +191,20 @@ def test_a_pruned_search_goes_by_the_visits_that_are_kept():
     table = sweep(Machine(ms=ms, slow=slow_at((1, 1), [1])), 0, search="pruned", widths=[1, 2])
     assert table.filter(k=2)["status"].to_list() == ["measured", "skipped"]
     assert plan_of(table)[0].after.k == 2
+
+
+def test_a_resumed_job_begins_no_round_that_its_budget_cannot_hold(monkeypatch):
+    machine, config = Machine(window=0.2, ms=close_ms), {"measure": {"extra_seconds": 2}}
+    first, _ = measure(machine, 0, SERVER, **config)
+    resume(monkeypatch, first)
+    assert len(measure(machine, 0, SERVER, **config)[1]) == 9 and not machine.visits
+
+
+def test_a_cell_that_lost_its_first_visit_is_not_passed_over_for_ever(monkeypatch):
+    machine = Machine(ms=lambda n, k: (20 + n) * (1 + 3 * k))
+    resume(monkeypatch, measure(machine, 0, widths=[1])[0], without=((1, 2, 1), "visit1"))
+    measure(machine, 0, widths=[1], search="pruned")
+    assert machine.visits == [(1, 2)]
 
 
 def test_the_time_left_counts_the_starts_ahead_and_no_work_that_is_done_once():

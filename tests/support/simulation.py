@@ -63,6 +63,7 @@ class Machine(Device):
     is_burst_seen: bool = True  # by the check of a window
     ms: object = true_ms
     is_engine: bool = False
+    files: dict = field(default_factory=dict)  # its disk
 
     def start(self, seed):
         self.rng, self.now, self.visits, self.starts = Random(seed), 0.0, [], 0
@@ -137,7 +138,7 @@ def measure(machine, seed, subject=PYTHON, **config):
     """The ledger of a sweep under default settings, and its records."""
     config = {"subjects": [subject | {"name": "simulated"}], "widths": [1, 2, 4], "max_depth": 2} | config
     (kind,) = parse_config(config | {"seed": seed}).kinds()
-    sweep, files = Sweep(kind), {}
+    sweep, files = Sweep(kind), machine.files
     search, clock = TableSearch(sweep), SimpleNamespace(monotonic=lambda: machine.now)
     search._traced = Acceptance(
         from_rates(RATE, sweep.max_depth).frame.with_columns(tokens_per_step_margin=1e-4)

@@ -150,12 +150,17 @@ def _prompts_of(table: CostTable) -> str | None:
     return provenance.conditions.prompts_content or provenance.settings.get("inputs", {}).get("prompts")
 
 
+def _measured_at(traces: dict[Drafting, Traced]) -> str:
+    return max((each.provenance.get("time", "") for each in traces.values()), default="")
+
+
 def compared(name: str, before: Run, after: Run) -> Comparison:
-    """Two runs of one kind share the most prompts, so acceptance is taken from such a pair if there is one."""
+    """Takes the acceptance that B measured last, and if it can, A's of the same kind, which shares most prompts."""
     found, obstacles = Comparison(name), []
-    old, new = before.alone or before.full, after.alone or after.full
-    if before.full and after.full and not (before.alone and after.alone):
-        old, new = before.full, after.full
+    is_full = _measured_at(after.full) > _measured_at(after.alone) or not after.alone
+    old, new = (
+        (before.full or before.alone, after.full) if is_full else (before.alone or before.full, after.alone)
+    )
     if old and new:
         obstacles = found.add_acceptance(old, new)
     elif old or new:

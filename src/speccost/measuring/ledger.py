@@ -54,6 +54,7 @@ class Ledger:
         finished = [*self._records.values(), *(cell for _, cell in parts)]
         self._setup = next((cell.setup for cell in finished if cell.setup), None)
         self.last_round, self.planned_s, self.further_s = self._planned, 0.0, 0.0
+        self.stored_s = [cell.run["seconds"] for _, cell in parts]  # of an interrupted run's visits
         for name, cell in parts:
             self._count(_round_of(name), cell.run["seconds"] if name.startswith("visit") else 0)
         self._referring: dict[Key, list[Key]] = {}
@@ -84,10 +85,10 @@ class Ledger:
         visits |= {
             key: [each.visit for each in self._visits(key)] for key in self.keys if self._is_whole(key)
         }
-        self._review = review(visits, self._planned, self.sweep.settings.measure.precision)
+        self._review = review(visits, self.sweep.kind)
         self._passed_over = {}
         lacking = [key for key in sorted(self.keys) if key not in self.outcomes and not self._is_whole(key)]
-        return [key for key in lacking if self._visits(key) or not self._skips(key)]
+        return [key for key in lacking if not self._skips(key)]
 
     def _is_whole(self, key: Key) -> bool:
         """Says whether the cell has its planned visits, and no record yet."""
@@ -226,7 +227,7 @@ class Ledger:
         return self._assembled[state]
 
     def _skips(self, key: Key) -> bool:
-        found = list(map(self._so_far, self.sweep.shallower(key)))
+        found = [] if self._visits(key) else list(map(self._so_far, self.sweep.shallower(key)))
         shallower = [cell for cell in found if cell]
         if not (found and all(found) and (reason := self.search.reason_to_skip(key, shallower))):
             return False

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from speccost.core.record import Key, Result, Visit
+from speccost.subjects.kind import CellKind
 from speccost.timing.outliers import outliers
 
 TIMES_PRECISION = 5  # the least by which a visit stands out
@@ -39,7 +40,7 @@ def _figures(visit: Visit, least: float, recurring: float) -> dict[str, tuple[fl
     return {name: (value, max(least, excused)) for name, value in (own | ratios).items()}
 
 
-def review(visits: Mapping[Key, Sequence[Visit]], planned: int, precision: float) -> Review:
+def review(visits: Mapping[Key, Sequence[Visit]], kind: CellKind[Any]) -> Review:
     """A visit is set aside once the cell has two more than were planned, and it is not the last of them.
 
     A cell's repeats are judged together, so a speed that shows once in each of two repeats has recurred.
@@ -47,9 +48,10 @@ def review(visits: Mapping[Key, Sequence[Visit]], planned: int, precision: float
     places: dict[tuple[int, int], list[tuple[Key, int]]] = defaultdict(list)
     for key in sorted(visits):
         places[key.n, key.k] += [(key, index) for index in range(len(visits[key]))]
+    least = TIMES_PRECISION * kind.settings.measure.precision
     recurring = sorted([0, 0, *(_unevenness(each.result) for own in visits.values() for each in own)])[-2]
     figures = {
-        cell: [_figures(visits[key][index], TIMES_PRECISION * precision, recurring) for key, index in own]
+        cell: [_figures(visits[key][index], least, recurring) for key, index in own]
         for cell, own in places.items()
     }
     odd: dict[tuple[int, int], int] = {}
@@ -59,10 +61,21 @@ def review(visits: Mapping[Key, Sequence[Visit]], planned: int, precision: float
             for cell, own in figures.items()
             if all(name in each for each in own)
         }
-        odd |= outliers(series)
+        odd |= outliers(series, lambda cell: cell[1] if kind.one_depth_a_start else cell)
+    # On a server, a visit to k=0 is also the reference of every depth, and spoils their visits with it.
+    spoiled = {
+        n: visits[key][index].result
+        for (n, k), at in odd.items()
+        if not k
+        for key, index in [places[n, k][at]]
+    }
+    for (n, k), own in places.items():
+        for at, (key, index) in enumerate(own if k and n in spoiled else ()):
+            if visits[key][index].reference == spoiled[n]:
+                odd[n, k] = at
     found = Review({}, {})
     for cell, at in odd.items():
         (key, index), others = places[cell][at], len(places[cell]) - 1
-        is_checked = at < others > planned
+        is_checked = at < others > kind.visits
         (found.set_aside if is_checked else found.suspect)[key] = index
     return found

@@ -51,6 +51,8 @@ class Rounds:
         self._started: set[ProcessStart] = set()
         self._since = time.monotonic()
         self._progress = Progress()
+        if stored := sorted(seconds for ledger in ledgers for seconds in ledger.stored_s):
+            self._progress.starts_s, self._progress.visits_s = stored[-1:], [stored[len(stored) // 2]]
         self._disturbed: list[float] = []  # the times of the attempts since the last one that was not
 
     def close(self) -> None:

@@ -71,12 +71,21 @@ def _on_visits(visits: pl.DataFrame) -> Iterator[str]:
     cells = (
         visits.filter(~c("is_set_aside"))
         .group_by("n", "k", maintain_order=True)
-        .agg(span=cost.max() - cost.min())
+        .agg(span=cost.max() - cost.min(), high=(2 * cost > cost.max() + cost.min()).sum(), count=pl.len())
     )
-    if len(uneven := cells.filter(c("span") > TWO_SPEEDS + TIMES_USUAL * c("span").median())):
+    uneven, recurs = (
+        cells.filter(c("span") > TWO_SPEEDS + TIMES_USUAL * c("span").median()),
+        c("high").is_between(2, c("count") - 2),
+    )
+    if len(both := uneven.filter(recurs)):
         yield (
-            f"The step has more than one speed at {named(uneven)}, where one visit cost "
-            f"{math.exp(max(uneven['span'])):.2f} times what another did. Only the intervals there are wider for it."
+            f"The step has more than one speed at {named(both)}, where one visit cost "
+            f"{math.exp(max(both['span'])):.2f} times what another did. Only the intervals there are wider for it."
+        )
+    if len(once := uneven.filter(~recurs)):
+        yield (
+            f"One visit stood out at {named(once)}, by a factor of up to {math.exp(max(once['span'])):.2f}, and too "
+            "few others were made to rule it out. The figures there include it. Measure the cell again with -f."
         )
 
 

@@ -81,5 +81,15 @@ def visits_frame(cells: Sequence[Cell], instrument: str | None) -> pl.DataFrame:
 
 def over_repeats(*names: str) -> list[pl.Expr]:
     """A cell's figures: the mean of all its visits, or the median of single windows such as imported ones."""
-    visited = pl.col("visits").is_not_null().any()
-    return [pl.when(visited).then(pl.col(name).mean()).otherwise(pl.col(name).median()) for name in names]
+    visits = pl.col("visits")
+
+    def mean(figure: pl.Expr) -> pl.Expr:
+        return ((figure * visits).sum() / visits.filter(figure.is_not_null()).sum()).fill_nan(None)
+
+    return [
+        pl.when(visits.is_not_null().any())
+        .then(mean(pl.col(name)))
+        .otherwise(pl.col(name).median())
+        .alias(name)
+        for name in names
+    ]

@@ -4,7 +4,7 @@ Two visits that agree with each other never stand out, so a step with two speeds
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import median, stdev
 from typing import TypeVar
 
@@ -16,10 +16,13 @@ LARGE = math.log(2)  # a gap that needs only twice that range, as when one slow 
 C = TypeVar("C", bound=Hashable)
 
 
-def outliers(cells: Mapping[C, Sequence[tuple[float, float]]]) -> dict[C, int]:
+def outliers(
+    cells: Mapping[C, Sequence[tuple[float, float]]], group: Callable[[C], object] = lambda cell: cell
+) -> dict[C, int]:
     """Return the index of the value that stands out, for each cell that has one.
 
-    Each value comes with the least gap by which it can.
+    Each value comes with the least gap by which it can. Cells of one `group` rise and fall together, so they
+    say nothing of each other's usual scatter.
     """
     logs = {cell: [math.log(value) for value, _ in own] for cell, own in cells.items() if len(own) > 1}
     scatters, found = {cell: stdev(values) for cell, values in logs.items()}, {}
@@ -29,7 +32,9 @@ def outliers(cells: Mapping[C, Sequence[tuple[float, float]]]) -> dict[C, int]:
         rest = values[:index] + values[index + 1 :]
         gap, span = min(abs(values[index] - each) for each in rest), max(rest) - min(rest)
         if gap > max(cells[cell][index][1], 2 * span):
-            others = sorted(scatter for other, scatter in scatters.items() if other != cell) or [0]
+            others = sorted(
+                scatter for other, scatter in scatters.items() if group(other) != group(cell)
+            ) or [0]
             if gap > min(max(TIMES_RANGE * span, TIMES_USUAL * others[nearest_rank(len(others), 75)]), LARGE):
                 found[cell] = index
     return found
