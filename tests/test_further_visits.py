@@ -148,7 +148,7 @@ def test_a_disturbed_visit_comes_after_the_others_but_k0_before_any_drafter():
 def test_cells_fail_only_when_the_machine_stays_busy(subject, capsys):
     machine = Machine(burst_s=9999, slow=lambda *_: setattr(machine, "burst_at", 0) or 1)
     ledger, cells = measure(machine, 0, subject)
-    assert not cells and len(ledger.disturbed) == 9 and 180 < machine.now < 220
+    assert not cells and len(ledger.shared) == 9 and 180 < machine.now < 220
     assert len(capsys.readouterr().out.splitlines()) == 3
 
 

@@ -33,6 +33,7 @@ def is_gone(pid):
 def test_a_sweep_starts_each_depth_twice_with_k0_first_and_last(project):
     subject = launch(project, "metrale", "--limit", "4")
     project.config |= {"widths": [1, 3, 6], "depths": [2], "max_depth": None}
+    assert "s: 5 starts of the server, which those times leave out" in project.run("-n")
     project.run(TABLE)
     starts = lines(project / "starts")
     depths = [depth for _, depth in starts]
@@ -101,8 +102,9 @@ def test_text_in_a_loop_does_not_count_as_acceptance(project, loops_from, tokens
 
 def test_a_failed_subject_hides_no_other(project):
     broken = launch(project, "metrale", "--no-such-flag", name="broken")
-    project.config |= {"subjects": [broken, STEPS], "widths": [1], "max_depth": 0}
+    project.config |= {"subjects": [broken, STEPS], "widths": [1, 2], "max_depth": 0}
     output = project.fail()
+    assert "broken: 2 cells were not measured" in output and output.count("unrecognized arguments") == 1
     assert "Recommendation" in output and "No table for broken" in output
     assert "unrecognized arguments: --no-such-flag" in output and (project / "results/report.html").exists()
     assert (project / "logs/broken/server_k0_r1.log").read_text().count("unrecognized arguments") == 1

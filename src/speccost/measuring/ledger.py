@@ -19,6 +19,8 @@ from speccost.measuring.order import reference_of
 from speccost.measuring.review import Review, review
 from speccost.measuring.worker import Reply
 
+BUSY = "the machine stayed busy"
+
 
 class Search(Protocol):
     """Says where a visit could still change the answer."""
@@ -40,7 +42,7 @@ class Ledger:
     facts: dict[str, Any]
     search: Search
     outcomes: dict[Key, Path | str] = field(default_factory=dict)  # a record, or why there is none
-    disturbed: set[Key] = field(default_factory=set)  # those that have none since the machine stayed busy
+    shared: dict[Key, str] = field(default_factory=dict)  # the cause, where one may fail many cells
     further: set[Key] = field(default_factory=set)  # those that want the round after the planned ones
 
     def __post_init__(self) -> None:
@@ -170,9 +172,10 @@ class Ledger:
             self.further -= self._given_up
         else:
             for owner, _ in slots:
-                is_own = owner == key or reply.is_disturbed
+                is_own = owner == key or reply.is_disturbed or reply.is_of_start
                 self.outcomes[owner] = f"{reply.failure}" if is_own else f"{reply.failure}\n{IN_REFERENCE}"
-                self.disturbed.update([owner] * reply.is_disturbed)
+                if reply.is_disturbed or reply.is_of_start:
+                    self.shared[owner] = BUSY if reply.is_disturbed else f"{reply.failure}"
 
     def close(self) -> None:
         """Makes the records. Those that were passed over come last, since they rest on the others."""

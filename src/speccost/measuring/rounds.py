@@ -97,7 +97,7 @@ class Rounds:
                 continue
             is_start = not self._worker
             refusal = refusal or self._ensure_worker(start, served)
-            reply = Reply(refusal) if refusal else self._visit(start, stop, served)
+            reply = Reply(refusal, is_of_start=True) if refusal else self._visit(start, stop, served)
             began, self._since = self._since, time.monotonic()
             if not refusal:
                 (progress.starts_s if is_start else progress.visits_s).append(self._since - began)
@@ -107,8 +107,8 @@ class Rounds:
             for ledger in ledgers:
                 ledger.note(stop.key, start.visit, reply, (self._since - began) / len(ledgers))
             progress.advance(1)
-            if reply.is_disturbed:  # one message covers all such cells
-                continue
+            if reply.is_disturbed or (refusal and start.visit <= stop.sweeps[0].kind.visits):
+                continue  # one message covers all such cells
             self._disturbed.clear()
             if reply.failure and not refusal:
                 self._count_ahead((start, queue), later)

@@ -35,6 +35,7 @@ class Reply:
     samples: Samples = field(default_factory=Samples)
     is_out_of_memory: bool = False
     is_disturbed: bool = False  # the failure may not happen again, and the process lives on
+    is_of_start: bool = False  # the failure is, and so is every cell's in it
     is_spent: bool = False
 
 

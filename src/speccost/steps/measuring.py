@@ -15,7 +15,7 @@ from speccost.core.record import Key
 from speccost.core.store import Stamp, find_stamp, read_stamp, read_table, write_table
 from speccost.measuring.block import BlockRunner
 from speccost.measuring.history import History, trace_copy
-from speccost.measuring.ledger import Ledger
+from speccost.measuring.ledger import BUSY, Ledger
 from speccost.measuring.order import starts
 from speccost.measuring.progress import duration
 from speccost.measuring.stored import stored_facts
@@ -62,12 +62,13 @@ def measure(job: Job) -> None:
         if (work := request.work_of(sweep)).blocks[job.block - 1]
     ]
     BlockRunner(ledgers, job.gpus, request.command("-R", "measure")).measure()
-    busy = any(ledger.disturbed for ledger in ledgers) and _stayed_busy(ledgers, request)
+    causes = {cause for ledger in ledgers for cause in ledger.shared.values()}
+    messages = {cause: _shared_failure(cause, ledgers, request) for cause in causes}
     for ledger in ledgers:
         sweep, own = ledger.sweep, outcomes.setdefault(ledger.sweep.place, {})
         for key, outcome in ledger.outcomes.items():
-            if busy and key in ledger.disturbed:
-                own[key.stem] = {"shared failure": busy}
+            if key in ledger.shared:
+                own[key.stem] = {"shared failure": messages[ledger.shared[key]]}
             elif isinstance(outcome, str):
                 failure = (
                     f"{sweep.name}: cell {key} {outcome}\nMeasure it again: {request.mend(sweep, [key])}"
@@ -76,18 +77,25 @@ def measure(job: Job) -> None:
             else:
                 own[key.stem] = {"record": str(outcome)}
     write_text(path := job.study.folder / f"unfinished/block{job.block}.json", json.dumps(outcomes))
-    path.with_suffix(SAID).unlink(missing_ok=True)
+    for said in path.parent.glob(f"{path.stem}{SAID}*"):
+        said.unlink()
 
 
-def _stayed_busy(ledgers: Sequence[Ledger], request: Request) -> str:
-    cells = [(ledger, key) for ledger in ledgers for key in sorted(ledger.disturbed)]
-    (first, key), forced = cells[0], [own.sweep.cell_path(key) for own, key in cells if key in own.forced]
-    which = f"{len(cells)} cells were" if len(cells) > 1 else f"cell {key} was"
-    return (
-        f"{first.sweep.kind.subject.name}: {which} not measured, since no quiet moment came in "
-        f"{duration(first.sweep.settings.measure.patience_seconds)}: {first.outcomes[key]}\n"
-        f"Finished visits are kept. Run again: {request.command('-f', *map(str, forced)) if forced else request.again}"
+def _shared_failure(cause: str, ledgers: Sequence[Ledger], request: Request) -> str:
+    cells = [(own, key) for own in ledgers for key in sorted(own.shared) if own.shared[key] == cause]
+    (first, key), forced = (
+        cells[0],
+        [str(own.sweep.cell_path(key)) for own, key in cells if key in own.forced],
     )
+    names = {own.sweep.name for own, _ in cells}
+    name = first.sweep.name if len(names) == 1 else first.sweep.kind.subject.name
+    which = f"{len(cells)} cells were" if len(cells) > 1 else f"cell {key} was"
+    patience = duration(first.sweep.settings.measure.patience_seconds)
+    why = f"no quiet moment came in {patience}:" if cause == BUSY else "the start"
+    said = f"{name}: {which} not measured, since {why} {first.outcomes[key]}"
+    if forced:  # a plain run would leave their earlier records as they are
+        return f"{said}\nMeasure again: {request.command('-f', *forced)}"
+    return f"{said}\nFinished visits are kept. Run again: {request.again}"
 
 
 def acceptance(job: Job) -> None:

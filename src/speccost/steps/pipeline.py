@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from speccost.core.errors import naming
-from speccost.core.record import Key
+from speccost.core.record import Cell, Key
 from speccost.core.store import carries
+from speccost.core.words import counted
 from speccost.devices.discovery import visible_gpus
 from speccost.devices.locks import hold_cpu
 from speccost.measuring.block import extra_seconds
 from speccost.measuring.history import History, trace_copy
+from speccost.measuring.order import starts
 from speccost.measuring.progress import duration
 from speccost.measuring.study import Study, studies_of
 from speccost.measuring.sweep import Sweep
@@ -194,14 +196,37 @@ class Pipeline:
                 more = [f"and {len(pending) - MOST_NAMED} more"] if len(pending) > MOST_NAMED else []
                 lines += [f"  {' '.join([*pending[:MOST_NAMED], *more])}"] if pending else []
                 lines += ["  Acceptance is to be measured."] if work.traces else []
+            lines += self._server_starts(study)
         return "\n".join(lines)
+
+    def _server_starts(self, study: Study) -> list[str]:
+        """Returns the line that counts them: one for each depth in each round, and one for its acceptance."""
+        works = {
+            sweep: self.request.work[sweep.place]
+            for sweep in study.sweeps
+            if getattr(sweep.kind.subject, "launch", None)
+        }
+        cells = [
+            (sweep, Key.of(stem)) for sweep, work in works.items() for block in work.blocks for stem in block
+        ]
+        traces = {(sweep.kind.drafter, depth) for sweep, work in works.items() for depth in work.traces}
+        if not (count := len(list(starts(cells))) + len(traces)):
+            return []
+        is_timed = all(_finished(sweep) for sweep, _ in cells)
+        return [
+            f"{study.name}: {counted(count, 'start')} of the server"
+            + ", which those times leave out" * (not is_timed)
+        ]
+
+
+def _finished(sweep: Sweep) -> list[Cell]:
+    return [cell for cell in sweep.published.values() if cell.visits and cell.digest == sweep.cell_digest]
 
 
 def _duration(sweep: Sweep, cells: int) -> str:
     if not (cells and isinstance(sweep.kind, LiveKind)):
         return ""
-    finished = [cell for cell in sweep.published.values() if cell.visits and cell.digest == sweep.cell_digest]
-    if finished:
+    if finished := _finished(sweep):
         each = sum(cell.run["seconds"] / len(cell.visits) for cell in finished) / len(finished)
         seconds = cells * each * sweep.kind.visits
         said = f", about {duration(seconds)} on the device, going by the finished ones"

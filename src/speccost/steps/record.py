@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from speccost.core.errors import EXPLAINED, fail
-from speccost.core.files import copy_file
+from speccost.core.files import copy_file, digest
 
 SAID = ".said"  # beside a block's outcomes, once a job has given the failure that several cells share
 
@@ -25,7 +25,7 @@ def record(subject: str, output: Path, request: Path, block: Path | None = None)
         )
     if block and "shared failure" in outcome:
         try:
-            block.with_suffix(SAID).touch(exist_ok=False)
+            block.with_suffix(SAID + digest(outcome["shared failure"])).touch(exist_ok=False)
         except FileExistsError:
             sys.exit(EXPLAINED)
         return str(outcome["shared failure"])
