@@ -12,7 +12,7 @@ subjects:
     context: 64  # tokens in each sequence; without it, that of your prompts
     # context: [64, 512]  # in its place, a list
     # prompts: requests.jsonl  # your own traffic gives your own acceptance
-    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else greedy
+    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else the server's
     acceptance_steps: 200  # on a GPU, leave these two out for a closer figure
     acceptance_tokens: 32
 

@@ -8,7 +8,7 @@ subjects:
     # A running server has the one drafter that it was started with, so there is no list for `draft`.
     # context: [1024, 4096]  # tokens in each sequence, one or a list; without it, that of your prompts
     # prompts: requests.jsonl  # your own traffic gives your own acceptance
-    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else greedy
+    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else the server's
     export:
       # The server refuses a table whose key is not its own.
       metrale: {box_class: YOUR_BOX_CLASS, recipe: YOUR_RECIPE, plan_digests: {YOUR_MODE: YOUR_DIGEST}}

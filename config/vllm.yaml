@@ -10,7 +10,7 @@ subjects:
     context: 1024  # tokens in each sequence; without it, that of your prompts
     # context: [512, 2048]  # in its place, a list
     # prompts: requests.jsonl  # your own traffic gives your own acceptance
-    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else greedy
+    # sampling: {temperature: 0.7, top_p: 0.9}  # without it, each request's own, or else the server's
 
 widths: [1, 2, 4, 8, 16, 32, 64]  # sequences in a batch
 max_depth: 4  # drafts in a step, from 0 up to this

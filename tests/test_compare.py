@@ -146,7 +146,11 @@ def test_a_loss_in_one_category_fails_although_the_whole_is_better(gate):
             "used different prompts: A has 40 prompts, B has 50, and 30 can be paired",
         ),
         ({"prompts": range(37, 80)}, 2, "cannot be paired: the runs used different prompts"),
-        ({"sampling": {"temperature": 1}}, 0, "different sampling: greedy in A, and temperature 1 in B"),
+        (
+            {"sampling": {"temperature": 1}},
+            0,
+            "different sampling: the server's default in A, and temperature 1 in B",
+        ),
         ({"model": "b/model\x1b"}, 0, "different targets: a/model in A, and b/model  in B"),
         ({"acceptance_tokens": 99}, 0, "different limits on an answer's tokens: 1024 in A, and 99 in B"),
         ({"depths": [2, 3]}, 0, "Acceptance at k=1 and 3 is in one run only"),

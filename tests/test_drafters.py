@@ -69,6 +69,7 @@ def test_a_head_is_known_by_its_config_or_its_name(tmp_path, name, config, kind)
         ("sglang", "./a-eagle3", "--speculative-algorithm EAGLE3 --speculative-draft-model-path ./a-eagle3"),
         ("llamacpp", "mtp", "--spec-type draft-mtp --spec-draft-n-max 2"),
         ("llamacpp", "a-eagle3.gguf", "-md a-eagle3.gguf --spec-type draft-eagle3"),
+        ("llamacpp", "gemma-4-31B-it-assistant.gguf", "assistant.gguf --spec-type draft-mtp"),
         ("llamacpp", {"type": "draft-dflash", "model": "a.gguf"}, "-md a.gguf --spec-type draft-dflash"),
         ("metrale", "mtp", "--num-drafts 2 --mtp-gate force --mtp-k-ladder 32:2 --mtp-dcut-ratio 1.0"),
     ],

@@ -18,10 +18,15 @@ CAPTURED = [*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 
 KEY = {"box_class": "box", "recipe": "r", "plan_digests": {"decode": "0a"}}
 
 
-SUBJECT = {"name": "s", "kind": "python", "factory": "a.py:b", "export": {"metrale": KEY}}
+SUBJECT = {
+    "name": "s",
+    "kind": "python",
+    "factory": "a.py:b",
+    "export": {"metrale": KEY, "sglang_graph_sizes": CAPTURED},
+}
 
 
-def export(decide, depths, changes=(), noisy=(), **settings):
+def export(decide, depths, changes=(), noisy=(), subject=SUBJECT, **settings):
     """The answer for a table whose best depth at each width is the given one. A change is in ms and joules."""
 
     class Given(Truth):
@@ -39,7 +44,7 @@ def export(decide, depths, changes=(), noisy=(), **settings):
                 update={"result": result, "visits": [], "setup": cell.setup | {"device": "A\ncard"}}
             )
 
-    return decide(SUBJECT, truth=Given(), widths=list(depths), depths=[1, 2, 3], plan=settings)
+    return decide(subject, truth=Given(), widths=list(depths), depths=[1, 2, 3], plan=settings)
 
 
 def vllm_depth(text, n):

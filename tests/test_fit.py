@@ -100,7 +100,9 @@ def test_the_default_context_is_that_of_the_prompts(size, context):
 
 @pytest.mark.parametrize(("warm", "usual"), [(0, GREEDY), (2, GREEDY), (3, WARM), (10, WARM)])
 def test_costs_are_measured_with_sampling_if_many_requests_sample(warm, usual):
-    assert summary.usual_sampling([prompt(1, sampling=WARM)] * warm + [prompt(1)] * (10 - warm)) == usual
+    assert (
+        summary.usual_sampling([prompt(1, sampling=WARM)] * warm + [prompt(1)] * (10 - warm), GREEDY) == usual
+    )
 
 
 def given(acceptance):

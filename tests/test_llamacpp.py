@@ -55,6 +55,7 @@ def subject(project, ggufs, slots):
         "context": 64,
         "acceptance_steps": 100,
         "acceptance_tokens": 48,
+        "sampling": {"temperature": 0},
     }
     project.config["subjects"] = [{"name": "s", "kind": "server", "flavor": "llamacpp"} | keys]
     project.config["measure"] = QUICK | {"min_steps": 30, "timeout_seconds": 60}
@@ -62,9 +63,12 @@ def subject(project, ggufs, slots):
 
 
 def test_a_sweep_with_fewer_slots_than_its_widest_batch(project, ggufs):
-    subject(project, ggufs, slots=3)
+    config = subject(project, ggufs, slots=3)
+    config |= {"sampling": None, "launch": [*config["launch"], "--temp", 0.5, "--top-k", 1]}
     project.config |= {"widths": [1, 3, 4], "max_depth": 2}
-    assert "the server has 3 slots; raise -np" in project.run()
+    output = " ".join(project.run().split())
+    assert "the server has 3 slots; raise -np" in output
+    assert "defaults, which include temperature 0.5, top_p 0.95, top_k 1, min_p 0.05." in output
     table = project.table()
     assert table["status"].to_list() == ["measured"] * 6 + ["infeasible"] * 3
     assert table["draft_ms"][:3].to_list() == [0, None, None]

@@ -121,7 +121,7 @@ def test_tools_and_settings_are_kept(read, name):
     row |= {"chat_template_kwargs": {"think": False}, "max_completion_tokens": 60, "top_p": 0.9}
     row |= {"stop": ["."], "n": 1, "presence_penalty": 0.0, "min_p": 0.1, "response_format": {"type": "text"}}
     traffic = read(FORMATS[name]([row, row]), name)
-    first, sampling = traffic.prompts[0], Sampling(temperature=1, top_p=0.9)
+    first, sampling = traffic.prompts[0], Sampling(top_p=0.9)
     assert first == Prompt(EXCHANGE, first.row, "tool use", TOOLS, "auto", {"think": False}, 60, sampling)
     assert first.size == len("Add é1".encode()) + len(json.dumps([CALL])) + len(json.dumps(TOOLS))
     assert traffic.ignored == ["min_p", "stop"]

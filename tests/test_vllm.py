@@ -13,6 +13,8 @@ import pytest
 from support.project import wait_for
 from support.servers import INSTALLED, VLLM, free_port, needs, serving, simulated_steps, subject_of
 
+from speccost.tables.table import CostTable
+
 pytestmark = [needs("vllm"), pytest.mark.slow]
 TABLE, MODEL = "results/s/cost_table.csv", str(INSTALLED / "vllm-model")
 
@@ -156,7 +158,7 @@ def test_a_running_server_at_another_depth_or_with_nothing_accepted(project):
 
 
 def test_heat_and_reach_give_their_true_plans(project):
-    """At temperature 0.5 a draft is kept with chance 0.6, and past 1,000 tokens never."""
+    """At the server's own temperature of 0.5 a draft is kept with chance 0.6, and past 1,000 tokens never."""
     subject, port = simulated(project, {"max_seconds": 0.8}), free_port()
     subject |= {
         "launch": None,
@@ -170,7 +172,6 @@ def test_heat_and_reach_give_their_true_plans(project):
         {
             "request": {
                 "messages": [{"role": "user", "content": f"Why {row}?"}],
-                "temperature": 0.5,
                 "tools": [tool],
             }
         }
@@ -185,12 +186,20 @@ def test_heat_and_reach_give_their_true_plans(project):
         "SIM_HEAT": 0.6,
         "SIM_REACH": 1000,
         "SIM_END": 30,
+        "SIM_WINDOW": 128,
     }
+    command = [VLLM, "--override-generation-config", '{"temperature": 0.5, "top_p": 0.9}']
     drafting = json.dumps({"method": "draft_model", "model": MODEL, "num_speculative_tokens": 2})
     for subject["depth"], flags in ((0, []), (2, ["--speculative-config", drafting])):
-        with serving([VLLM, *flags], project.folder, port, model):
+        with serving([*command, *flags], project.folder, port, model):
             output = project.run()
-    assert "Sampling: temperature 0.5 (each request's own)" in output
+    assert "Sampling: the server's default." in output
+    assert "which include temperature 0.5, top_p 0.9." in " ".join(output.split())
+    # Of the 20,000 blocks, a sequence holds one for every 16 tokens, and about 10 more for its window and its ends.
+    for replica in CostTable.read(project / "results/s/cost_table.parquet").provenance.replicas:
+        length = project.table().filter(context=replica.context)["context_tokens"].mean()
+        held = 20_000 * length / (length / 16 + 10)
+        assert [replica.cache_tokens, replica.drafting_cache_tokens] == pytest.approx([held] * 2, rel=0.12)
     assert project.table().filter(k=2)["tokens_per_step"].to_list() == pytest.approx([1.96, 1], rel=0.1)
     plan = project.table("plan")
     assert plan["k"].to_list() == [2, 0] and plan["share"][0] > 0.95

@@ -36,7 +36,7 @@ def tokens_per_step(depth):
 
 def echo(body):
     """Print the request, and return the failed reply that the file `echo` asks for, which quotes it."""
-    quoted = json.dumps(body.get("messages") or body["prompt"])
+    quoted = json.dumps(body.get("messages") or body.get("prompt"))
     print(f"Received request: {quoted}", flush=True)
     fault, _, cause = Path("echo").read_text().partition(" ")
     if not body.get("stream") or (fault == "reject" and '"Reject' not in quoted):

@@ -90,6 +90,7 @@ class Telemetry(Part):
         None  # of the turns, that were left out because another program stalled them
     )
     context_tokens: float | None = None
+    cache_tokens: float | None = None  # that a server's KV cache holds, in sequences of that context
     experts_touched: float | None = None  # by a step, in one layer of the target
     eager_steps: int | None = None
     api_lag: float | None = None  # the time that a server took to deliver its steps, over its engine's time

@@ -4,6 +4,7 @@ import json
 import shlex
 import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 
 import yaml
 
@@ -30,8 +31,10 @@ def command(source: Exporting) -> Exported:
         restart = f" Restart yours with `{shlex.join(flags)}`." if flags else ""
         return Exported(None, f"The server's own command is not known.{restart}")
     file = server.flavor and server.flavor.export_name
+    before = server.flavor.environment(server.drafter) if server.flavor and flags else []
     line = " ".join(
-        f'"$here/{file}"' if word == file else shlex.quote(word) for word in (*server.command, *flags)
+        f'"$here/{file}"' if word == file else shlex.quote(word)
+        for word in (*before, *server.command, *flags)
     )
     lines = [
         "#!/bin/sh",
@@ -55,6 +58,8 @@ def vllm(source: Exporting) -> Exported:
         return NO_SPECULATION
     server = source.drafter.server
     keys = source.drafter.kind.subject.export.vllm or server.vllm_drafter
+    if isinstance(depth, dict) and (why := replace(server, vllm_drafter=keys).misreads("vllm", depth)):
+        return Exported(None, f"{why} {_instead(source, '--spec-tokens {}'.format)}")
     config = (
         keys | {"num_speculative_tokens": depth}
         if isinstance(depth, int)
@@ -71,7 +76,7 @@ def sglang(source: Exporting) -> Exported:
     """SGLang's keys are lower bounds, which it matches after it rounds the width up to a graph size."""
 
     def flags(depth: int) -> str:
-        return " ".join(words(chain(depth)))
+        return " ".join(words(chain(depth, source.drafter.server.drafter)))
 
     if not (depth := source.depth):
         return NO_SPECULATION

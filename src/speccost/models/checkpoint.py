@@ -19,7 +19,8 @@ from speccost.models.shape import Shape
 
 SHAPES = Path(__file__).with_name("shapes")
 INDEX = "model.safetensors.index.json"
-TEXT_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
+GENERATION_FILE = "generation_config.json"
+TEXT_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", GENERATION_FILE]
 QUANT_FILE = "hf_quant_config.json"
 FILES = [*TEXT_FILES, QUANT_FILE, "additional_chat_templates/tool_use.jinja", INDEX, "model*.safetensors"]
 PICKLE = "pytorch_model.bin"  # read only for a head
@@ -141,6 +142,18 @@ def cached(name: str) -> Checkpoint:
     if not isinstance(config, str):
         raise Refusal(f"{name} is no longer in the Hugging Face cache. Fetch it again: speccost -R sweep")
     return Checkpoint(name, Path(config), revision=Path(config).parent.name)
+
+
+def generation_config(name: str, revision: str | None = None) -> dict[str, Any] | None:
+    """Return a model's generation_config.json, which is empty if it has none, or None if this machine cannot tell."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(Refusal, ValueError, OSError):
+        if (file := Path(name) / "config.json").is_file():
+            return Checkpoint(name, file).optional_json(GENERATION_FILE)
+        if isinstance(found := try_to_load_from_cache(name, GENERATION_FILE, revision=revision), str):
+            return read_json(Path(found))
+    return None
 
 
 def fetch_config(name: str) -> Checkpoint:

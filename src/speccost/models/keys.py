@@ -39,7 +39,7 @@ def head_kind(config: dict[str, Any], name: str = "") -> str | None:
     marks += ["eagle3"] if "draft_vocab_size" in config else []
     marks += [name.rstrip("/").rpartition("/")[2]] if config.get("num_hidden_layers", 1) == 1 else []
     text = "".join(filter(str.isalnum, str(marks).lower()))
-    heads = HEADS if config else HEADS[:-1]  # many a chat model has "assistant" in its name
+    heads = HEADS if config or "gemma4" in text else HEADS[:-1]  # many a chat model is named "assistant"
     return next((head for head in heads if head in text), None)
 
 

@@ -37,6 +37,11 @@ def _check_length(what: str, length: float, measured: int) -> None:
         raise Unmeasured(f"{said}. Add {context} to `context`", context=context)
 
 
+UNKNOWN_CACHE = (
+    "The size of the KV cache is not known, so it is taken to hold every batch size that was measured."
+)
+
+
 def _spread(row: Row, name: str) -> float | None:
     return found.spread if (found := Estimate.of(row, name)) else None
 
@@ -161,6 +166,13 @@ class MeasuredModel:
         ms, stall_ms, joules, spread = blend(map(prefills.__getitem__, around), around.values())
         return Prefill(ms * scale, stall_ms * scale, joules and joules * scale, spread)
 
+    def _cache_tokens(self, name: str, context: float) -> int | None:
+        """Windows and recurrent states do not grow, so a cache holds more tokens at a longer context."""
+        known = {each.context or 0: tokens for each in self._replicas if (tokens := getattr(each, name))}
+        if not known:
+            return None if name == "cache_tokens" else self._cache_tokens("cache_tokens", context)
+        return int(known[max((at for at in known if at <= context), default=min(known))])
+
     def limits(self, k: int, context: float, is_drafting: bool) -> Limits:
         def is_known(n: int) -> bool:
             return not self.gap(n, k, context) and bool(self.step(n, k, context, is_drafting).tokens)
@@ -172,7 +184,7 @@ class MeasuredModel:
             raise Unmeasured(
                 f"{self.name} has no cost or no acceptance at depth {k}. Add it to `depths`, with `search: full`"
             )
-        cache = (is_drafting and self._least("drafting_cache_tokens")) or self._least("cache_tokens")
+        cache = self._cache_tokens("drafting_cache_tokens" if is_drafting else "cache_tokens", context)
         max_width, left_out = self._least("max_width"), self._left_out(context, is_drafting)
         if unfitting:
             if known and widest + 1 < min(unfitting, max_width or math.inf, (cache or math.inf) / context):
@@ -181,6 +193,8 @@ class MeasuredModel:
                     "Measuring widths between them, or this load's own context, may allow more."
                 )
             max_width = min(max_width or widest, widest)
+        if not (cache or self._is_predicted):
+            left_out.append(UNKNOWN_CACHE)
         return Limits(
             max_width,
             cache,

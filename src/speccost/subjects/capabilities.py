@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from speccost.subjects.server.flavor import Flavor, Keys, Tier
-
-# The batch sizes for which SGLang captures CUDA graphs by default under speculation.
-GRAPH_SIZES = (*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8), *range(272, 513, 16))
+from speccost.subjects.server.vllm import follows_tiers
 
 
 def tiers_of(depths: Mapping[int, int]) -> list[Tier]:
@@ -36,15 +34,25 @@ class Capabilities:
     graph_sizes: Sequence[int] | None = None
     needs_zero_tier: bool = False  # it was started with a tier of 0, so a tier with no cost did not run
     has_relative_paths: bool = False
+    mtp_modules: int | None = 1  # of the target; None if its config.json did not tell
 
     def graph_size(self, width: int) -> int:
-        return next((size for size in self.graph_sizes or GRAPH_SIZES if size >= width), width)
+        sizes = self.graph_sizes or (self.flavor.graph_sizes(self.command) if self.flavor else [])
+        return next((size for size in sizes if size >= width), width)
 
     def misreads(self, server: str | None, depths: Mapping[int, int]) -> str | None:
         """Returns why this server's format cannot express the schedule, or None if it can."""
         tiers = tiers_of(depths)
         if server == "trtllm" and tiers[0].k != max(depths.values()):
             return "TensorRT-LLM needs the deepest draft at the smallest batch, and this schedule has it elsewhere."
+        is_stepped = len({k for k in depths.values() if k}) > 1
+        if server == "vllm" and is_stepped and not follows_tiers(self.vllm_drafter, self.mtp_modules):
+            if self.mtp_modules is None:
+                return (
+                    "The target's config.json could not tell how many MTP modules it has. With several, vLLM drafts "
+                    "to the deepest depth in every tier of a schedule."
+                )
+            return "vLLM runs this drafter to the deepest depth in every tier, so shallower tiers cost more."
         for tier in tiers[:-1] if server == "sglang" else ():
             following = min((width for width in depths if width > tier.last), default=None)
             if following and self.graph_size(following) == self.graph_size(tier.last):

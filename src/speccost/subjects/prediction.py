@@ -10,7 +10,7 @@ from speccost.core.files import digest, fingerprint
 from speccost.devices.cards import Hardware
 from speccost.models import checkpoint
 from speccost.models.drafter import USUAL
-from speccost.models.heads import drafter_kind
+from speccost.models.heads import ModelPair, drafter_kind
 from speccost.prediction.predictor import KvCache, Predictor, Quantization, Server
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Kind, LiveSubject
@@ -98,6 +98,10 @@ class PredictionKind(Kind[PredictionSubject]):
 
     def check_inputs(self, depth: int) -> None:
         Predictor.of(**self.arguments)
+        draft, server = self.subject.draft, self.subject.server
+        # A kind of head, such as eagle3, names no checkpoint.
+        if draft and server != "trtllm" and (draft.lower() not in USUAL or checkpoint.local(draft)):
+            (Sglang() if server == "sglang" else Vllm()).check_models(ModelPair(draft, self.subject.target))
 
     @property
     def _flavor(self) -> str:
@@ -129,7 +133,10 @@ class PredictionKind(Kind[PredictionSubject]):
             each.keys_of(drafter_kind(draft), _real_name(draft, "YOUR_DRAFTER")) if draft else {}
             for each in (flavor, Vllm())
         )
-        return Capabilities(server, flavor, self._command, flavor.drafter_keys(keys), vllm_keys)
+        modules = ModelPair(draft, self.subject.target).mtp_modules if draft == "mtp" else 1
+        return Capabilities(
+            server, flavor, self._command, flavor.drafter_keys(keys), vllm_keys, mtp_modules=modules
+        )
 
     def measuring_config(self, widths: list[int], contexts: list[int]) -> dict[str, Any]:
         """Returns the config that measures the same deployment on a real server."""

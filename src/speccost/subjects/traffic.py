@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 import pyarrow as pa
 
-from speccost.config.sampling import Sampling
+from speccost.config.sampling import GREEDY, Sampling
 from speccost.core.errors import Refusal
 from speccost.core.files import digest, fingerprint
 from speccost.core.provenance import Conditions
@@ -54,6 +54,7 @@ class TrafficKind(LiveKind[L]):
     """A subject that answers prompts, so that acceptance can be measured and a plan can be tried."""
 
     is_acceptance_only: bool = False  # then nothing is timed, and no prompt is held back
+    unset_sampling: ClassVar = GREEDY  # of a request that has no sampling settings
 
     @property
     @abstractmethod
@@ -150,32 +151,40 @@ class TrafficKind(LiveKind[L]):
 
     @property
     def cost_sampling(self) -> Sampling:
-        return self._keys.sampling or summary.usual_sampling(self.traffic.prompts)
+        return self._keys.sampling or summary.usual_sampling(self.traffic.prompts, self.unset_sampling)
+
+    @property
+    def _sampling_mark(self) -> str:
+        """Names what a step's cost takes from the sampling. The temperature's value does not change it."""
+        if (sampling := self.cost_sampling).is_greedy:
+            return "greedy"
+        filters = f"top_p {sampling.top_p}, top_k {sampling.top_k}"
+        return f"the default temperature, {filters}" if sampling.temperature is None else filters
 
     def inputs(self) -> dict[str, str | None]:
-        """Returns all that a step's cost takes from the prompts. The temperature's value does not change it."""
+        """Returns all that a step's cost takes from the prompts."""
         found: dict[str, str | None] = dict.fromkeys(
             ["sampling"] if self._keys.context else ["sampling", "context"]
         )
         with suppress(Refusal):
-            sampling = self.cost_sampling
-            found["sampling"] = (
-                "greedy" if sampling.is_greedy else f"top_p {sampling.top_p}, top_k {sampling.top_k}"
-            )
+            found["sampling"] = self._sampling_mark
             found |= {} if self._keys.context else {"context": str(self.context)}
         return found
 
     @property
     def traffic_settings(self) -> dict[str, Any]:
         keys = self._keys
-        return {
+        settings = {
             "prompts": keys.prompts,
             "prompts_content": self.prompts_content,
             "sampling": keys.sampling and keys.sampling.model_dump(),
             "acceptance_tokens": keys.acceptance_tokens,
             "seed": self.settings.seed,
             "is_fitted": self._is_fitted,
-        } | ({"holds_back": False} if self.is_acceptance_only else {})
+        }
+        if not (keys.sampling or self.unset_sampling.is_greedy):
+            settings["unset_sampling"] = str(self.unset_sampling)
+        return settings | ({"holds_back": False} if self.is_acceptance_only else {})
 
     def conditions(self, made_under: Mapping[str, Any]) -> Conditions:
         """Returns the conditions of cells with these settings, for when no trace says more."""
@@ -188,6 +197,8 @@ class TrafficKind(LiveKind[L]):
         found.sampling = str(keys.sampling) if keys.sampling else None
         with suppress(Refusal):
             found = found.model_copy(update=self._of_traffic())
+            if inputs["sampling"] == "greedy" != self._sampling_mark:  # stored cells that are not current
+                found.sampling = "greedy"
             found.lengths = summary.rough_lengths(self.traffic.prompts) if keys.prompts else []
             found.prompt_tokens = sorted(
                 max(each.size // summary.BYTES_A_TOKEN, 1) for each in self.traffic.prompts
@@ -195,8 +206,9 @@ class TrafficKind(LiveKind[L]):
         return found
 
     def _of_traffic(self) -> dict[str, Any]:
+        sampling = self._keys.sampling or summary.describe_sampling(self.traffic.prompts, self.unset_sampling)
         return {
-            "sampling": str(self._keys.sampling or summary.describe_sampling(self.traffic.prompts)),
+            "sampling": str(sampling),
             "prompts": summary.describe_file(self.traffic),
             "prompts_content": self.prompts_content,
         }
@@ -208,6 +220,7 @@ class TrafficKind(LiveKind[L]):
         written: float,
         cut_short: int,
         mean_tokens: float | None,
+        remarks: Sequence[str] = (),
     ) -> Conditions:
         return Conditions(
             context=self.context,
@@ -215,7 +228,7 @@ class TrafficKind(LiveKind[L]):
             lengths=fitter.lengths if self._keys.prompts else [],
             prompt_tokens=sorted(each.tokens for each in fitter.usable),
             answer_tokens=written / len(used) if used and cut_short <= MOST_CUT_SHORT * len(used) else None,
-            remarks=summary.remarks_on(self.traffic, fitter.skipped),
+            remarks=[*remarks, *summary.remarks_on(self.traffic, fitter.skipped)],
             **self._of_traffic(),
         )
 

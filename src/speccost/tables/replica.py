@@ -48,6 +48,12 @@ def replica_of(cells: Sequence[Cell], instrument: str | None) -> Replica:
     def least(name: str, among: Sequence[Cell]) -> int | None:
         return min((cell.run[name] for cell in among if cell.run.get(name) is not None), default=None)
 
+    def cache_tokens(among: Sequence[Cell]) -> int | None:
+        if measured := [tokens for cell in among if (tokens := cell.result.telemetry.cache_tokens)]:
+            return round(min(measured))
+        # Older cells of vLLM have the figure that it states, which holds only at the model's longest context.
+        return least("cache_tokens", [cell for cell in among if cell.setup.get("server") != "vllm"])
+
     plain, drafting = ([cell for cell in cells if bool(cell.key.k) == wanted] for wanted in (False, True))
     idle = [watts for cell in cells if cell.visits and (watts := cell.result.telemetry.idle_w)]
     return Replica(
@@ -55,8 +61,8 @@ def replica_of(cells: Sequence[Cell], instrument: str | None) -> Replica:
         idle_w=median(idle) if idle and instrument else None,
         max_width=least("max_width", cells),
         max_tokens=least("max_tokens", cells),
-        cache_tokens=least("cache_tokens", plain),
-        drafting_cache_tokens=least("cache_tokens", drafting),
+        cache_tokens=cache_tokens(plain),
+        drafting_cache_tokens=cache_tokens(drafting),
         prefill=_prefill(cells, instrument),
     )
 

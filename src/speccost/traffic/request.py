@@ -230,6 +230,6 @@ def _limit(given: Any) -> int | None:
 def _sampling(*values: str) -> Sampling | None:
     given = {key: value.replace(",", ".") for key, value in zip(SAMPLING_KEYS, values, strict=True) if value}
     try:
-        return Sampling.model_validate({"temperature": 1} | given) if given else None
+        return Sampling.model_validate(given) if given else None
     except ValidationError as error:
         raise Unusable(f"with an invalid value for {error.errors()[0]['loc'][0]}") from None

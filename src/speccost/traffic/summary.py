@@ -52,26 +52,26 @@ def context_of_load(input_tokens: int, output_tokens: int | None) -> int:
     return -(-mean // step) * step
 
 
-def _settings(prompts: Sequence[Prompt]) -> Counter[Sampling]:
-    settings = (each.sampling or GREEDY for each in prompts)
+def _settings(prompts: Sequence[Prompt], unset: Sampling) -> Counter[Sampling]:
+    settings = (each.sampling or unset for each in prompts)
     return Counter(GREEDY if each.is_greedy else each for each in settings)
 
 
-def usual_sampling(prompts: Sequence[Prompt]) -> Sampling:
-    """Return the one sampling setting at which a step's cost is measured."""
-    sampled = [pair for pair in _settings(prompts).most_common() if not pair[0].is_greedy]
+def usual_sampling(prompts: Sequence[Prompt], unset: Sampling) -> Sampling:
+    """Return the one sampling setting at which a step's cost is measured. A request with none has `unset`."""
+    sampled = [pair for pair in _settings(prompts, unset).most_common() if not pair[0].is_greedy]
     return sampled[0][0] if sum(count for _, count in sampled) >= SAMPLED_SHARE * len(prompts) else GREEDY
 
 
-def describe_sampling(prompts: Sequence[Prompt]) -> str:
+def describe_sampling(prompts: Sequence[Prompt], unset: Sampling) -> str:
     """Describe the requests' own sampling settings, for a subject that sets no `sampling`."""
-    counts = _settings(prompts)
+    counts, usual = _settings(prompts, unset), usual_sampling(prompts, unset)
     if len(counts) == 1:
         (only,) = counts
         return f"{only} (each request's own)" if any(each.sampling for each in prompts) else str(only)
     shares = [f"{count / len(prompts):.0%} {setting}" for setting, count in counts.most_common(3)]
     more = ["others"] if len(counts) > 3 else []
-    return f"each request's own ({'; '.join([*shares, *more])}), with step costs measured at {usual_sampling(prompts)}"
+    return f"each request's own ({'; '.join([*shares, *more])}), with step costs measured at {usual}"
 
 
 def describe_file(traffic: PromptSample) -> str:

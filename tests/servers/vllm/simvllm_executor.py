@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
@@ -18,6 +18,7 @@ DEFAULTS |= {"ACCEPT": 0.6, "HEAT": 0, "REACH": 1e9, "END": 120, "BLOCKS": 20000
 BASE, ROW, PREFILL, CACHED, DRAFT, LOADED, ACCEPT, HEAT, REACH, END, BLOCKS = (
     float(os.environ.get(f"SIM_{name}", default)) for name, default in DEFAULTS.items()
 )
+WINDOW = int(os.environ.get("SIM_WINDOW", 0))
 LOG = Path(os.environ.get("SIM_LOG", os.devnull)).open("a")  # noqa: SIM115
 
 
@@ -34,9 +35,12 @@ class SimExecutor(Executor):
         pass
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        layers = {"layer": FullAttentionManager.layer_config(self.spec)}
+        if WINDOW:
+            layers["windowed"] = SlidingWindowManager.layer_config(self.spec, sliding_window=WINDOW)
         return [
             {
-                "get_kv_cache_layer_configs": {"layer": FullAttentionManager.layer_config(self.spec)},
+                "get_kv_cache_layer_configs": layers,
                 "get_supported_kv_cache_layouts": ["LBNHC"],
                 "determine_available_memory": int(BLOCKS) * self.spec.page_size_bytes,
                 "compile_or_warm_up_model": CompilationTimes(0, 0),

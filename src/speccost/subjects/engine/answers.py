@@ -38,7 +38,7 @@ def draw_of(sampling: Sampling | None, seed: int, index: int) -> Draw:
     if not sampling or sampling.is_greedy:
         return Draw()
     top_k = max(sampling.top_k or 0, 0)
-    return Draw(sampling.temperature, sampling.top_p or 1, top_k, (seed * 1_000_003 + index) % 2**31)
+    return Draw(sampling.temperature or 1, sampling.top_p or 1, top_k, (seed * 1_000_003 + index) % 2**31)
 
 
 class EncodedPrompt(NamedTuple):

@@ -149,7 +149,9 @@ class StreamBatch:
         width, grown = len(self.streams), last.since(first)
         slack = 0.02 + 2 / grown.steps + max(first.took_s, last.took_s) / self.seconds(first, last)
         if grown.rows and abs(grown.rows / grown.steps - width) > (0.03 + slack) * width:
-            raise Vacuous(f"the server's steps held {grown.rows / grown.steps:.1f} sequences, not {width}")
+            held = grown.rows / grown.steps
+            mend = f"; raise {self.flavor.width_flag}" if held < width else ""
+            raise Vacuous(f"the server's steps held {held:.1f} sequences, not {width}{mend}")
         seen: float | None = 0
         if grown.drafting_rows:
             seen = last.scrape.stated_depth if grown.drafted is None else grown.drafted / grown.drafting_rows

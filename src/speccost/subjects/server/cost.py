@@ -64,6 +64,14 @@ def _window_of(rows: list[tuple[float, int, int]]) -> Window:
     return window
 
 
+def _cache_tokens(idle: Edge, edges: list[Edge]) -> float | None:
+    """Return how many tokens the whole KV cache holds in such sequences, from the share of it that they took."""
+    if not all(shares := [each.scrape.cache_share or 0 for each in edges]):
+        return None
+    held = (each.since(idle) for each in edges)
+    return sum((each.prefilled or 0) + each.tokens for each in held) / sum(shares)
+
+
 @dataclass
 class CostWindow:
     server: Server
@@ -138,7 +146,7 @@ class CostWindow:
         server, width = self.server, self.width
         device, workload = server.device, server.workload
         bodies = workload.padded(width, aim.prompt, aim.tokens)
-        with running(workload, workload.flavor.cost_path, max(self.depth, 0), bodies) as (batch, idle):
+        with running(workload, workload.cost_path, max(self.depth, 0), bodies) as (batch, idle):
             batch.await_decoding(trust_gauges=True)
             batch.require_alive()
             ready = first = batch.next_step()
@@ -156,11 +164,12 @@ class CostWindow:
                     first = batch.next_step()
                     batch.require_steady(ready, first)
                 rows: list[tuple[float, int, int]] = []
-                last, pause_s = first, 0.0
+                last, pause_s, edges = first, 0.0, [first]
                 while not meter.is_closed():
                     time.sleep(pause_s)
                     before, last = last, batch.next_step()
                     batch.require_steady(first, last)
+                    edges.append(last)
                     grown = last.since(before)
                     rows.append((batch.seconds(before, last), round(grown.steps), round(grown.tokens)))
                     left_s = self._left_s(aim, batch, first, last, _window_of(rows))
@@ -175,7 +184,7 @@ class CostWindow:
         if hits > MOST_CACHED * width * max(prompt, workload.context / 2):
             raise Vacuous(f"{hits:g} prompt tokens came from the prefix cache. Turn it off, or raise context")
         written = batch.written(ready), batch.written(first), batch.written(last)
-        telemetry.peak_memory_mib = peak.mib
+        telemetry.peak_memory_mib, telemetry.cache_tokens = peak.mib, _cache_tokens(idle, edges)
         own = [Reading(seconds=real_s, counter_j=grown.joules or None, power_j=None)]
         readings = own if device.meter == OWN_COUNTER else meter.readings()
         taken = _Pass(rows, grown, real_s, written, prompt + sum(written[1:]) / 2, readings, telemetry)

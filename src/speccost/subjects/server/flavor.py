@@ -4,15 +4,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from speccost.core.errors import Refusal
-from speccost.models.heads import drafter_kind
+from speccost.models.heads import ModelPair, drafter_kind
 from speccost.subjects.server.client import Client, Metrics
 from speccost.subjects.server.streams import CHAT, Stream
 
 LOOPBACK, ADDRESS_FLAGS = "127.0.0.1", ("--host", "--port")
+UNSERVED_MTP = ("minimax_m2",)  # its config.json counts modules for which no server has a class
 Keys = dict[str, Any]  # a drafter in the server's own words, without its depth
 
 
@@ -51,6 +53,7 @@ class Scrape:
     waiting: float | None
     has_drafter: bool | None = None
     stated_depth: float | None = None
+    cache_share: float | None = None  # of the KV cache, that the running sequences hold
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Flavor(ABC):
     key_variable: ClassVar[str | None] = None  # from which the server takes an API key
     cost_path: ClassVar[str] = CHAT
     position_counter: ClassVar[str | None] = None  # of accepted drafts, with a `position` from 0
+    costs_lack_defaults = False  # `cost_path` ignores the sampling defaults that a chat gets
     no_top_k = 0
     gauges_lag = False
     needs_draft = True
@@ -89,6 +93,34 @@ class Flavor(ABC):
         if taken := [key for key in self.reserved_keys if keys.get(key)]:
             raise Refusal(f"leave {taken[0]} out of `draft`: speccost sets each depth. List them in `depths`")
 
+    def target(self, command: Sequence[str]) -> str | None:
+        """Return the model that the command serves, or None if it does not name one in the usual way."""
+        pairs = list(pairwise(part for word in command for part in word.split("=", 1)))
+        named = (value for flag, value in pairs if flag in ("--model", "--model-path"))
+        return next(named, None) or next((b for a, b in pairs if a == "serve" and b[:1] != "-"), None)
+
+    def check_models(self, pair: ModelPair) -> None:
+        """Refuse a drafter that the server would not load for this target, or would load as something else."""
+        if pair.is_parallel_eagle:
+            raise Refusal(
+                f"{pair.draft} is a P-EAGLE head, which this server cannot run. Use an EAGLE-3 head"
+            )
+        if pair.kind == "model" and all(sizes := pair.vocabularies) and sizes[0] != sizes[1]:
+            raise Refusal(
+                f"this server needs equal vocabularies, but {pair.draft} has {sizes[0]:,} tokens and its target "
+                f"{sizes[1]:,}. Use a drafter with the target's vocab_size"
+            )
+        if pair.kind == "mtp" and (
+            pair.mtp_modules == 0 or pair.target_config.get("model_type") in UNSERVED_MTP
+        ):
+            raise Refusal(
+                f"{pair.target} has no MTP module that this server can run. Use a head, a small model or ngram"
+            )
+
+    def environment(self, keys: Keys) -> list[str]:
+        """Return the words to put before a command that loads this drafter."""
+        return []
+
     @abstractmethod
     def flags(self, depth: int, keys: Keys) -> list[str]:
         """Return the flags that make it speculate at one depth. At 0 there are none: no drafter is loaded."""
@@ -102,6 +134,10 @@ class Flavor(ABC):
 
     def takes_schedule(self, keys: Keys) -> bool:
         return False
+
+    def graph_sizes(self, command: Sequence[str]) -> list[int]:
+        """Return the batch sizes to which the server rounds a width up before it looks it up in a schedule."""
+        return []
 
     def schedule_flags(self, tiers: Sequence[Tier], keys: Keys) -> list[str]:
         """Return the flags for a depth that varies by width. `export_name` in them stands for that file's path."""
@@ -131,6 +167,10 @@ class Flavor(ABC):
 
     def request(self, nonce: str) -> dict[str, Any]:
         return {}
+
+    def default_sampling(self, client: Client, model: str) -> dict[str, float] | None:
+        """Return the settings that a chat gets where it gives none, or None if they cannot be found out."""
+        return None
 
     def max_width(self, command: Sequence[str]) -> int | None:
         """Return the most sequences at once that the command allows, for servers that do not report it."""

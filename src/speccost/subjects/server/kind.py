@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 
 import pyarrow as pa
 
+from speccost.config.sampling import SERVER_DEFAULT
 from speccost.core.errors import REFUSED_DEPTH, Infeasible, Refusal
 from speccost.core.files import digest, fingerprint
 from speccost.core.record import ZERO_TIER, Key, Samples, Visit
@@ -20,6 +21,7 @@ from speccost.devices.discovery import gpus_wanted
 from speccost.devices.leases import GpuNeed, lease_cpu, lease_gpus
 from speccost.devices.locks import hold
 from speccost.models.experts import may_have_experts
+from speccost.models.heads import ModelPair
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Bench, CellKind, ProcessStart
 from speccost.subjects.local import check_machine, lease_alone
@@ -90,6 +92,7 @@ class ServerKind(TrafficKind[ServerSubject]):
     )
     one_depth_a_start = True
     default_seconds = 10
+    unset_sampling = SERVER_DEFAULT
 
     @property
     def flavor(self) -> Flavor:
@@ -143,6 +146,13 @@ class ServerKind(TrafficKind[ServerSubject]):
     def has_zero_tier(self) -> bool:
         return bool(self.subject.launch and any(self.depths) and self.flavor.takes_schedule(self._drafter))
 
+    @property
+    def _cached_mtp_modules(self) -> int:
+        """This stands in for the fact that older cells lack."""
+        return (
+            ModelPair("mtp", self.flavor.target(self.subject.launch or []), download=False).mtp_modules or 1
+        )
+
     def capabilities(self, facts: dict[str, Any]) -> Capabilities:
         keys, server = facts.get("drafter") or self._drafter, self.subject.flavor
         portable = Vllm().drafter_keys(self.draft) if self.draft in ("ngram", "mtp") else {}
@@ -154,6 +164,7 @@ class ServerKind(TrafficKind[ServerSubject]):
             keys if server == "vllm" else portable,
             needs_zero_tier=self.has_zero_tier,
             has_relative_paths=bool(facts.get("has_relative_paths")),
+            mtp_modules=facts.get("mtp_modules", self._cached_mtp_modules),
         )
 
     @property
@@ -170,6 +181,11 @@ class ServerKind(TrafficKind[ServerSubject]):
                 if name
             }
         )
+
+    @property
+    def _sampling_mark(self) -> str:
+        is_filled_in = self.flavor.costs_lack_defaults and not self.cost_sampling.is_greedy
+        return super()._sampling_mark + (", with the model's defaults" if is_filled_in else "")
 
     def inputs(self) -> dict[str, str | None]:
         models = {name: _model_fingerprint(Path(name)) for name in self._names}
@@ -211,7 +227,12 @@ class ServerKind(TrafficKind[ServerSubject]):
         keys = flavor.drafter_keys(self.draft, download=True)
         flavor.check_drafter(keys)
         is_relative = any(not name.startswith("/") and os.path.lexists(name) for name in self._names)
-        return {"drafter": keys, "has_relative_paths": is_relative}
+        facts, target = {"drafter": keys, "has_relative_paths": is_relative}, flavor.target(subject.launch)
+        if depth and isinstance(self.draft, str):
+            flavor.check_models(ModelPair(self.draft, target))
+        if self.draft == "mtp" or str(keys.get("method")).endswith("mtp"):
+            facts["mtp_modules"] = ModelPair("mtp", target).mtp_modules
+        return facts
 
     def lease(self, gpus: GpuNeed | None) -> AbstractContextManager[Lease]:
         return lease_alone(gpus) if self.subject.launch else self._lease_url(gpus)
@@ -253,9 +274,12 @@ class ServerKind(TrafficKind[ServerSubject]):
                     flags = self.flavor.zero_tier_flags(tried, self._drafter, log.with_suffix(".json"))
                 else:
                     flags = self.flavor.flags(depth, self._drafter) if launch else []
+                before = self.flavor.environment(self._drafter) if flags else []
                 server: Server | Infeasible
                 try:
-                    server = held.enter_context(self._serve([*launch, *flags], lease, log, is_again=is_again))
+                    server = held.enter_context(
+                        self._serve([*before, *launch, *flags], lease, log, is_again=is_again)
+                    )
                     break
                 except Exited as error:
                     if not (depth and (error.cause or depth == ZERO_TIER)):
@@ -334,6 +358,7 @@ class ServerKind(TrafficKind[ServerSubject]):
             if not subject.launch:  # only a window shows that it runs at the depth that was stated
                 CostWindow(server, measure, StoppingRule(1, 5, 0.1), 1, depth, self._least_drafts).measure()
             fitter = fitter_of(server, subject.acceptance_tokens, self.shuffling_seed)
+            remarks = server.workload.remarks_on_defaults()
             for kind in variants:
                 pool, rows = fitter.at(kind.given_context), []
                 counts = [
@@ -355,7 +380,12 @@ class ServerKind(TrafficKind[ServerSubject]):
                     server.device.setup,
                     table,
                     kind.traced_under(
-                        fitter, used, written + len(used), sum(count.cut_short for count in counts), mean
+                        fitter,
+                        used,
+                        written + len(used),
+                        sum(count.cut_short for count in counts),
+                        mean,
+                        remarks,
                     ),
                 )
 

@@ -13,6 +13,7 @@ from speccost.subjects.server.streams import Stream
 TIMINGS = re.compile(rb'"timings":\s*(\{[^{}\n]*\})')
 MODEL_FLAGS = ("-md", "--model-draft", "-hfd", "--hf-repo-draft", "--spec-draft-model", "--spec-draft-hf")
 DEPTH_FLAGS = ("--spec-draft-n-", "--spec-draft-p", "--draft")
+TYPES = {"model": "draft-simple", "assistant": "draft-mtp"}  # the other heads keep their names
 NGRAM_MATCH, NGRAM_DEPTH = "--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"
 
 
@@ -37,14 +38,15 @@ class LlamaCpp(Flavor):
     def keys_of(self, kind: str, name: str) -> Keys:
         if kind in ("ngram", "mtp"):
             return {"type": "ngram-simple" if kind == "ngram" else "draft-mtp"}
-        return {"type": "draft-simple" if kind == "model" else f"draft-{kind}", "model": name}
+        return {"type": TYPES.get(kind, f"draft-{kind}"), "model": name}
 
     def check_drafter(self, keys: Keys) -> None:
         is_known = re.fullmatch("draft-.*|ngram-simple", str(keys.get("type")))
         if keys and (keys.keys() - {"type", "model"} or not is_known):
             raise Refusal(
                 "a mapping in draft takes `type`, which is ngram-simple or one of the draft-* values of --spec-type, "
-                "and `model`. Put other flags in launch"
+                "and `model`. speccost sets the depth, with a p-min of 0 so that every step drafts it. "
+                "Put other flags in launch"
             )
 
     def flags(self, depth: int, keys: Keys) -> list[str]:
@@ -74,6 +76,12 @@ class LlamaCpp(Flavor):
         setup |= {"server_version": props.get("build_info"), "slots": props["total_slots"]}
         slot_tokens = props["default_generation_settings"]["n_ctx"]
         return ServerInfo(setup, props["total_slots"], slot_tokens, props.get("model_path"))
+
+    def default_sampling(self, client: Client, model: str) -> dict[str, float] | None:
+        settings = client.json("/props")["default_generation_settings"].get("params", {})
+        return {
+            name: settings[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in settings
+        }
 
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape:
         # Its token counters move only when a request ends, so tokens and drafts come from the streams.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from speccost.core.errors import Refusal
+from speccost.models.heads import ModelPair
 from speccost.subjects.server.client import Metrics
 from speccost.subjects.server.flavor import ADDRESS_FLAGS, LOOPBACK, Flavor, Keys, Scrape, Totals
 from speccost.subjects.server.streams import Stream
@@ -25,6 +26,9 @@ class Metrale(Flavor):
     def check_drafter(self, keys: Keys) -> None:
         if keys:
             raise Refusal("Metrale is measured with the model's own MTP head: give `draft: mtp`, or no draft")
+
+    def check_models(self, pair: ModelPair) -> None:
+        """Which models' heads it can run is not known, so it is left to say so itself."""
 
     def flags(self, depth: int, keys: Keys) -> list[str]:
         # Left to itself it gates speculation, drafts less in wide batches, and prunes drafts.

@@ -27,14 +27,14 @@ def _ask(server: Server, length: int) -> tuple[float, int]:
     workload = server.workload
     (body,) = workload.padded(1, length, 1)
     began = time.perf_counter()
-    tokens = workload.prompt_tokens(workload.flavor.cost_path, body)
+    tokens = workload.prompt_tokens(workload.cost_path, body)
     return (time.perf_counter() - began) * 1e3, tokens
 
 
 def _stall_ms(server: Server, length: int, depth: int, seconds: float) -> float:
     workload = server.workload
     bodies = workload.padded(1, workload.shortest_prompt, server.budget)
-    with running(workload, workload.flavor.cost_path, depth, bodies) as (batch, _):
+    with running(workload, workload.cost_path, depth, bodies) as (batch, _):
 
         def stretch(act: Callable[[], object], least_steps: int) -> tuple[float, float, int]:
             """Repeat `act` beside the stream, and return the seconds, the steps, and how often it ran."""

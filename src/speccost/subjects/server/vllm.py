@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from speccost.config.section import MOST_WIDTH
+from speccost.core.errors import Refusal
+from speccost.models.heads import drafter_kind
 from speccost.subjects.server.client import Client, Metrics
 from speccost.subjects.server.flavor import ADDRESS_FLAGS, Flavor, Keys, Scrape, ServerInfo, Tier, Totals
 from speccost.subjects.server.streams import COMPLETIONS, Stream
@@ -14,6 +17,17 @@ STEPS, LATENCIES = "vllm:iteration_tokens_total_count", "vllm:inter_token_latenc
 STREAMED_WIDTH = 8  # about so many events a step
 DEPTH, SCHEDULE = "num_speculative_tokens", "num_speculative_tokens_per_batch_size"
 ADAPTIVE = "enable_adaptive_verification"
+# The drafts of these methods, and what they cost, do not depend on the deepest tier of the schedule.
+CHAINS = ("eagle", "eagle3", "draft_model", "model", "assistant", "ngram", "ngram_gpu", "suffix")
+
+
+def follows_tiers(keys: Keys, mtp_modules: int | None) -> bool:
+    """Say whether a tier costs what that fixed depth does. A block drafter runs its deepest block in every tier."""
+    if not (method := keys.get("method") or ("model" in keys and drafter_kind(str(keys["model"])))):
+        return True
+    if str(method).endswith("mtp"):
+        return "model" in keys or mtp_modules == 1
+    return method in CHAINS
 
 
 def schedule_config(tiers: Sequence[Tier], keys: Keys, deepest: int | None = None) -> Keys:
@@ -27,7 +41,10 @@ def _flags(config: Keys) -> list[str]:
 class Vllm(Flavor):
     reserved = ("--speculative", "-sc", "--spec-", "--spec_", "--api-server-count", *ADDRESS_FLAGS)
     reserved_keys = (DEPTH, SCHEDULE, ADAPTIVE)
-    width_flag = "--max-num-seqs (or the KV cache, with --gpu-memory-utilization)"
+    width_flag = (
+        "--max-num-seqs, --max-num-batched-tokens (to at least the batch size times k + 1), "
+        "or the KV cache with --gpu-memory-utilization"
+    )
     export_name = "vllm.json"
     metrics_flag = "without --disable-log-stats"
     key_variable = "VLLM_API_KEY"
@@ -71,10 +88,15 @@ class Vllm(Flavor):
     def describe(self, client: Client) -> ServerInfo:
         described = super().describe(client)
         described.setup["server_version"] = client.json("/version").get("version")
-        for info in client.metrics().series("vllm:cache_config_info"):
-            tokens = info.labels.get("kv_cache_size_tokens", "")
-            described.limits["cache_tokens"] = int(tokens) if tokens.isdigit() else None
         return described
+
+    def default_sampling(self, client: Client, model: str) -> dict[str, float] | None:
+        # Only the Responses API says what a request was sampled with, and it leaves out top_k.
+        with suppress(Refusal, LookupError, TypeError):
+            body = {"model": model, "input": ".", "max_output_tokens": 1, "store": False}
+            reply = client.json("/v1/responses", body)
+            return {name: float(reply[name]) for name in ("temperature", "top_p")}
+        return None
 
     def read(self, metrics: Metrics, streams: Sequence[Stream], depth: int) -> Scrape:
         metrics.refuse_replicas(STEPS, "engine")
@@ -93,7 +115,9 @@ class Vllm(Flavor):
             cache_hits=metrics.get("vllm:prefix_cache_hits_total"),
         )
         running, waiting = (metrics.get(f"vllm:num_requests_{state}") for state in ("running", "waiting"))
-        return Scrape(totals, running, waiting, has_drafter=drafts is not None)
+        # Its kv_cache_size_tokens holds only at max_model_len, since windows and recurrent states do not grow.
+        share = metrics.get("vllm:kv_cache_usage_perc")
+        return Scrape(totals, running, waiting, has_drafter=drafts is not None, cache_share=share)
 
     def decoded(self, grown: Totals, answers: int) -> tuple[float, float]:
         return grown.tokens - answers, grown.token_rows or 0  # the prefill wrote each answer's first token

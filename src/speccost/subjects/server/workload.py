@@ -6,7 +6,7 @@ from functools import cached_property
 from random import Random
 from typing import Any, NamedTuple
 
-from speccost.config.sampling import GREEDY, Sampling
+from speccost.config.sampling import GREEDY, SERVER_DEFAULT, Sampling
 from speccost.core.errors import Refusal
 from speccost.subjects.server.client import Client
 from speccost.subjects.server.flavor import Flavor
@@ -37,8 +37,31 @@ class Workload:
     sampling: Sampling  # of a cost window
     seed: int
 
+    @cached_property
+    def defaults(self) -> dict[str, float] | None:
+        """The sampling settings that the server gives a chat which leaves them out, if they are known."""
+        return self.flavor.default_sampling(self.client, self.model)
+
+    @property
+    def _needs_defaults(self) -> bool:
+        return self.flavor.costs_lack_defaults and not self.sampling.is_greedy
+
+    @property
+    def cost_path(self) -> str:
+        """Defaults that are not known cannot be passed on, so then only a chat samples as the traffic does."""
+        return CHAT if self._needs_defaults and self.defaults is None else self.flavor.cost_path
+
+    def remarks_on_defaults(self) -> list[str]:
+        """Return a sentence on the server's own sampling, if any request leaves its temperature to the server."""
+        settings = (each.sampling or SERVER_DEFAULT for each in self.prompts)
+        if all(each.temperature is not None or each.is_greedy for each in settings):
+            return []
+        known = ", ".join(f"{name} {value:g}" for name, value in (self.defaults or {}).items())
+        which = f"which include {known}" if known else "which it does not report"
+        return [f"Requests with no temperature were sampled with the server's defaults, {which}."]
+
     def _body(self, tokens: int, sampling: Sampling | None, **keys: Any) -> dict[str, Any]:
-        drawing = GREEDY if not sampling or sampling.is_greedy else sampling
+        drawing = GREEDY if sampling and sampling.is_greedy else sampling or SERVER_DEFAULT
         body = {"model": self.model, "max_tokens": tokens, **drawing.model_dump(exclude_none=True)}
         body |= {"top_k": self.flavor.no_top_k} if body.get("top_k", 1) < 1 else {}
         given = {name: value for name, value in keys.items() if value is not None}
@@ -76,15 +99,16 @@ class Workload:
         return text[-characters:].strip()
 
     def padded(self, width: int, prompt_tokens: int, tokens: int) -> list[dict[str, Any]]:
-        """Return `width` bodies for `Flavor.cost_path`, which each write `tokens`, past any end token."""
+        """Return `width` bodies for `cost_path`, which each write `tokens`, past any end token."""
         characters, forcing = self._characters(prompt_tokens), self.flavor.forcing(tokens, width)
         return [self._filled(stream, characters, tokens) | forcing for stream in range(width)]
 
     def _filled(self, stream: int, characters: int, tokens: int) -> dict[str, Any]:
         text = fresh(self.text(stream, characters))
-        if self.flavor.cost_path == CHAT:
+        if self.cost_path == CHAT:
             return self._body(tokens, self.sampling, messages=[{"role": "user", "content": text}])
-        return self._body(tokens, self.sampling, prompt=text)
+        defaults = self.defaults if self._needs_defaults else None
+        return (defaults or {}) | self._body(tokens, self.sampling, prompt=text)
 
     def _characters(self, tokens: float) -> int:
         return max(round((tokens - self._scale.fixed) * self._scale.characters_per_token), 1)
@@ -100,7 +124,7 @@ class Workload:
     @cached_property
     def _scale(self) -> _Scale:
         def tokens(characters: int) -> int:
-            return self.prompt_tokens(self.flavor.cost_path, self._filled(0, characters, 1))
+            return self.prompt_tokens(self.cost_path, self._filled(0, characters, 1))
 
         fixed = tokens(1)
         if fixed > self.context:
