@@ -4,7 +4,7 @@ subjects:
   - name: llamacpp
     kind: server
     flavor: llamacpp
-    # Your own command, without the flags for speculation and the address. -np must cover the widest batch.
+    # Your own command, without the flags for speculation. -np must cover the widest batch.
     launch: [llama-server, -m, smollm2-360M.gguf, -np, 4, -c, 4096, --offline]
     draft: smollm2-135M.gguf
     # draft: [smollm2-135M.gguf, another.gguf]  # in its place, a list to choose from

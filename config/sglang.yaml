@@ -3,7 +3,7 @@ subjects:
   - name: sglang
     kind: server
     flavor: sglang
-    # Your own command, without the flags for speculation and the address.
+    # Your own command, as a list or pasted under `launch: |`. It may be `docker run`.
     # Under speculation SGLang runs only 48 requests at once, unless told otherwise.
     launch: [python3, -m, sglang.launch_server, --model-path, Qwen/Qwen3-8B, --max-running-requests, 64]
     draft: Qwen/Qwen3-0.6B  # a draft model, a head such as EAGLE-3, mtp or ngram

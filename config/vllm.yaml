@@ -3,7 +3,7 @@ subjects:
   - name: vllm
     kind: server
     flavor: vllm
-    # Your own command, without the flags for speculation and the address.
+    # Your own command, as a list or pasted under `launch: |`. It may be `docker run`.
     launch: [vllm, serve, meta-llama/Llama-3.1-8B-Instruct, --max-model-len, 4096]
     draft: yuhuili/EAGLE3-LLaMA3.1-Instruct-8B  # a head, a draft model, mtp or ngram
     # draft: [yuhuili/EAGLE3-LLaMA3.1-Instruct-8B, ngram]  # in its place, a list to choose from

@@ -107,7 +107,7 @@ def test_a_setting_that_would_be_overridden_is_refused(flavor, keys, message):
         ["vllm", "--hf-token", "s3cret"],
         ["vllm", "--api_key=s3cret"],
         ["sglang", "--admin-api-key", "s3cret"],
-        ["docker", "run", "--env=VLLM_API_KEY=s3cret"],
+        ["docker", "run", "--env=VLLM_API_KEY=s3cret", "image"],
         ["sh", "-c", 'HF_TOKEN=s3cret vllm --api-key s3cret "$@"'],
         ["vllm", "--model-loader-extra-config", '{"api_key": "s3cret"}'],
         ["vllm", "https://me:s3cret@host/model"],

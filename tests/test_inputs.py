@@ -291,7 +291,6 @@ def test_a_command_is_split_as_a_shell_would(read, style):
         (server("launch: a", "draft: {x: [8,192]}"), "Write one number as 8192"),
         (server("launch: a > log"), "so > has no effect"),
         (server('launch: a "$MODEL"'), "are not expanded"),
-        (server("launch: A=1 a"), "To set A, export it"),
         (server("launch: a 'b"), "not closed"),
         (server("launch: a --api-key b"), "would be written to the results"),
     ],

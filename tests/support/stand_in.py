@@ -171,8 +171,9 @@ async def main(options):
     server = Server(options)
     with Path("starts").open("a") as starts:
         starts.write(json.dumps([os.getpid(), server.depth]) + "\n")
-    assert (options.host or options.bind) == "127.0.0.1"
-    await asyncio.start_server(server.answer, "127.0.0.1", options.port, backlog=1024)
+    host = options.host or options.bind
+    assert host == ("0.0.0.0" if os.getpid() == 1 else "127.0.0.1")  # it is process 1 only in a container
+    await asyncio.start_server(server.answer, host, options.port, backlog=1024)
     await server.decode()
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import chdir
 from pathlib import Path
 
 from speccost.cli import with_default_subjects
@@ -28,9 +29,9 @@ def report(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not options.configfile and (file := find_default_file(options.directory)):
         options.configfile, arguments = file, [*arguments, "--configfile", str(file)]
-    configs = (
-        [parse_config(with_default_subjects(read_config(options.configfile)))] if options.configfile else []
-    )
+    given = [with_default_subjects(read_config(options.configfile))] if options.configfile else []
+    with chdir(options.directory if options.directory.is_dir() else "."):  # a server's --config file is read
+        configs = list(map(parse_config, given))
     has_predictions = any(each.kind == "prediction" for config in configs for each in config.subjects)
     if not (options.directory / ("" if has_predictions else RESULTS)).is_dir():
         raise Refusal(f"there is no {RESULTS}/ in {options.directory.absolute()}")

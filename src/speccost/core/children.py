@@ -1,8 +1,10 @@
 """Starts a command that cannot outlive this process."""
 
+import os
+import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -14,12 +16,18 @@ def start_kept(
     descriptor: int | None = None,
     output: IO[bytes] | None = None,
     secret_variable: str = "",
+    variables: Mapping[str, str] | None = None,
+    removal: Sequence[str] = (),
 ) -> subprocess.Popen[bytes]:
-    """Start the command under keeper.py. Leaving the returned process's `with` stops it and its descendants."""
+    """Start the command under keeper.py. Leaving the returned process's `with` stops it and its descendants.
+
+    `removal` is a command that stops what is not among those, such as a container.
+    """
     handed = [] if descriptor is None else [descriptor]
     keeper = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py"))]
     return subprocess.Popen(
-        [*keeper, secret_variable, "".join(map(str, handed)), *command],
+        [*keeper, secret_variable, "".join(map(str, handed)), shlex.join(removal), *command],
+        env={**os.environ, **(variables or {})},
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

@@ -1,26 +1,29 @@
-"""Runs a command for as long as standard input stays open: python keeper.py SECRET_VARIABLE FD COMMAND...
+"""Runs a command for as long as standard input stays open: python keeper.py SECRET_VARIABLE FD REMOVAL COMMAND...
 
 The kernel closes that pipe however the parent ends, even by SIGKILL. The keeper holds the locks that it
 inherits until the command and everything that it started are gone, even what left its process group.
 It hands descriptor FD, unless that is empty, to the command, and keeps the secret out of its output.
 Once a byte has been written to standard input, it discards the command's output.
+At the end it runs the line REMOVAL, unless that is empty, to stop what a daemon runs for the command.
 """
 
 import ctypes
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
 
 GRACE_S = 10  # for the command to end by itself once it is asked
 CHILDREN_GRACE_S = 2  # for what it leaves behind
+REMOVAL_TRIES, REMOVAL_S = 5, 60
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -50,6 +53,17 @@ def _stop(command: subprocess.Popen[bytes]) -> None:
         time.sleep(0.02)
 
 
+def remove(removal: Sequence[str]) -> None:
+    """Run the command until it succeeds. A keeper above this one may end a try, as it ends every descendant."""
+    for _ in range(REMOVAL_TRIES if removal else 0):
+        with suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(
+                removal, stdin=subprocess.DEVNULL, capture_output=True, timeout=REMOVAL_S, check=True
+            )
+            return
+        time.sleep(0.1)
+
+
 def _poll_input(event: int, timeout_ms: int | None = None) -> bool:
     """Return whether standard input has this event. It is never read, so a byte that was sent stays visible."""
     poll = select.poll()
@@ -57,10 +71,12 @@ def _poll_input(event: int, timeout_ms: int | None = None) -> bool:
     return any(events & event for _, events in poll.poll(timeout_ms))
 
 
-def main(secret_variable: str, descriptor: str, *words: str) -> None:
+def main(secret_variable: str, descriptor: str, removal: str, *words: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children
     handed = [int(descriptor)] if descriptor else []
+    # Should the keeper itself be killed. A container's client passes SIGTERM on, and could not pass on SIGKILL.
+    last_signal = signal.SIGTERM if removal else signal.SIGKILL
     try:
         command = subprocess.Popen(
             words,
@@ -69,7 +85,7 @@ def main(secret_variable: str, descriptor: str, *words: str) -> None:
             stderr=subprocess.STDOUT,
             pass_fds=handed,
             start_new_session=True,
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),  # should the keeper itself be killed
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, last_signal),
         )
     except OSError as error:
         sys.exit(f"cannot run {words[0]}: {error.strerror}")
@@ -92,7 +108,9 @@ def main(secret_variable: str, descriptor: str, *words: str) -> None:
     for wait in (command.wait, lambda: _poll_input(select.POLLHUP)):
         threading.Thread(target=stop_after, args=[wait], daemon=True).start()
     done.wait()
+    remove(shlex.split(removal))  # at once, since a keeper above this one does not wait long
     _stop(command)
+    remove(shlex.split(removal))  # the command may have been making its container until now
     copying.join(1)
     status = command.poll() or 0
     os._exit(128 - status if status < 0 else status)  # a thread may still be blocked on a pipe

@@ -11,6 +11,7 @@ from speccost.planning.surface import CostSurface, neighbours
 from speccost.subjects.capabilities import Capabilities
 from speccost.subjects.kind import Kind
 from speccost.subjects.prediction import PredictionKind
+from speccost.subjects.variants import label_of
 from speccost.tables.table import CostTable
 
 Contexts = Mapping[float, float]  # each with its share of the traffic
@@ -26,6 +27,8 @@ class DrafterCosts:
     @property
     def name(self) -> str | None:
         draft, variant = self.kind.drafter, self.kind.variant
+        if not variant and isinstance(mapping := getattr(self.kind.subject, "draft", None), dict):
+            return label_of(mapping)
         return draft and (variant.drafter if variant else draft.rstrip("/").rpartition("/")[2])
 
     @cached_property

@@ -10,7 +10,7 @@ from speccost.capacity.figures import Capacity
 from speccost.config.load import Load
 from speccost.core.estimate import Estimate
 from speccost.planning.decisions import METRICS, Candidate
-from speccost.subjects.capabilities import tiers_of
+from speccost.subjects.capabilities import Deployed, tiers_of
 
 OFF, SCHEDULE = "off", "plan"
 HOURS_A_MONTH = 730
@@ -73,6 +73,7 @@ class Option:
     against_off: Candidate | None = None
     doubts: list[str] = field(default_factory=list)  # that make it inconclusive if it is chosen
     unsettled: list[str] = field(default_factory=list)  # why its drafter's plan is inconclusive somewhere
+    deployed: Deployed | None = None  # how the user's own command ran its drafter, if it did
 
     @property
     def depths(self) -> dict[int, int]:

@@ -97,7 +97,16 @@ def options_of(drafter: DrafterCosts, traffic: Traffic) -> list[Option]:
         points = filter(None, (_break_even(each.n, by_width[each.n], each.before) for each in fitting))
         hardest = max(points, key=lambda each: each.share, default=None)
         objection = objection if fitting else "No batch size fits in memory."
-        return Option(scenario, drafter.kind.drafter, drafter.name, policy, by_width, objection, hardest)
+        return Option(
+            scenario,
+            drafter.kind.drafter,
+            drafter.name,
+            policy,
+            by_width,
+            objection,
+            hardest,
+            deployed=drafter.server.deployed,
+        )
 
     odd = next(filter(None, (planner.implausible(each.candidates) for each in fitting)), None)
     off, *options = (

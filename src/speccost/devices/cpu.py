@@ -20,6 +20,7 @@ POWERCAP = Path("/sys/class/powercap")
 USABLE_MEMORY = 0.8  # of the total, on a machine that is otherwise idle
 QUIET_S = 0.4
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+_adopted: list[psutil.Process] = []
 
 
 class Rapl:
@@ -95,8 +96,22 @@ def require_memory(needed: int, held: int = 0) -> None:
     raise Refusal(f"it {said}. Stop what holds the rest of the memory")
 
 
+@contextmanager
+def adopting(process: psutil.Process) -> Iterator[None]:
+    """Count a process that a daemon started for us, and its descendants, among our own."""
+    _adopted.append(process)
+    try:
+        yield
+    finally:
+        _adopted.remove(process)
+
+
 def own_processes() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+    own = []
+    for root in (psutil.Process(), *_adopted):
+        with suppress(psutil.NoSuchProcess):
+            own += [root, *root.children(recursive=True)]
+    return list(dict.fromkeys(own))
 
 
 def _waits_and_foreign_use() -> tuple[dict[Path, float], float]:

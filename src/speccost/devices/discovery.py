@@ -72,6 +72,13 @@ def visible_gpus() -> tuple[Gpu, ...]:
     return tuple(gpus)
 
 
+def bus_index(uuid: str) -> str:
+    """Return a card's number under CUDA_DEVICE_ORDER=PCI_BUS_ID, which is NVML's. A MIG slice keeps its UUID."""
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    uuids = [ask(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
+    return str(uuids.index(uuid)) if uuid in uuids else uuid
+
+
 def gpus_wanted(device: str) -> int:
     return int(device == "cuda" or (device == "auto" and bool(visible_gpus())))
 

@@ -10,6 +10,8 @@ import yaml
 
 from speccost.exports.context import Exported, Exporting
 from speccost.subjects.capabilities import tiers_of
+from speccost.subjects.server.container import launcher_of
+from speccost.subjects.server.script import exec_line
 from speccost.subjects.server.sglang import chain, words
 from speccost.subjects.server.vllm import schedule_config
 
@@ -30,12 +32,9 @@ def command(source: Exporting) -> Exported:
     if not server.command:
         restart = f" Restart yours with `{shlex.join(flags)}`." if flags else ""
         return Exported(None, f"The server's own command is not known.{restart}")
-    file = server.flavor and server.flavor.export_name
+    file = server.flavor.export_name if server.flavor else None
     before = server.flavor.environment(server.drafter) if server.flavor and flags else []
-    line = " ".join(
-        f'"$here/{file}"' if word == file else shlex.quote(word)
-        for word in (*before, *server.command, *flags)
-    )
+    line = exec_line(launcher_of(server.command).setting(before), flags, file)
     lines = [
         "#!/bin/sh",
         *(f"# {each}" for text in (source.summary, source.origin) for each in textwrap.wrap(text, 100)),
@@ -47,7 +46,7 @@ def command(source: Exporting) -> Exported:
     lines += ['cd "$here/../../.." || exit'] if server.has_relative_paths else []
     placeholders = " First replace each name that starts with YOUR_." if "YOUR_" in line else ""
     return Exported(
-        "\n".join([*lines, f'exec {line} "$@"\n']),
+        "\n".join([*lines, line]),
         f"It starts the server, and passes on the flags that you add, such as the port.{placeholders}",
     )
 

@@ -8,6 +8,7 @@ from speccost.capacity.figures import Capacity
 from speccost.core.words import counted, listed
 from speccost.decision.option import Option, Scenario
 from speccost.decision.recommend import Recommendation
+from speccost.report.deployed import against_deployed
 from speccost.report.evidence import Evidence
 from speccost.report.grid import UNKNOWN, Grid, figure, gain, some
 from speccost.report.notes import notes_on
@@ -117,7 +118,7 @@ def block_of(found: Recommendation, evidence: Evidence) -> AnswerBlock:
     closing, grid = found.doubts[:MOST_NAMED], Grid([], [])
     if choice:
         grid = _figures(choice, found.plain)
-        closing += _how_sure(choice, found.plain)
+        closing += [*against_deployed(evidence.recommendation), *_how_sure(choice, found.plain)]
         if found.close:
             closing.append(
                 f"Close call: it is not clearly better than {listed(found.close, 'or', MOST_NAMED)}."

@@ -196,6 +196,7 @@ class Pipeline:
                 more = [f"and {len(pending) - MOST_NAMED} more"] if len(pending) > MOST_NAMED else []
                 lines += [f"  {' '.join([*pending[:MOST_NAMED], *more])}"] if pending else []
                 lines += ["  Acceptance is to be measured."] if work.traces else []
+                lines += [f"  {each}" for each in sweep.kind.remarks] if work.needs_subject else []
             lines += self._server_starts(study)
         return "\n".join(lines)
 

@@ -65,7 +65,7 @@ def _prediction_settings(kind: PredictionKind) -> object:
 
 
 def _plan_settings(study: Study) -> object:
-    own = study.kinds[0].subject.model_dump(include={"export", "hardware", "predict"})
+    own = study.kinds[0].subject.model_dump(include={"export", "hardware", "predict", "deployed"})
     return own, study.settings.plan.model_dump(), study.load and study.load.model_dump()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from speccost.config.section import Depth, DrafterName, FreeKeys, Section
 from speccost.subjects.server.flavor import Flavor, Keys, Tier
 from speccost.subjects.server.vllm import follows_tiers
 
@@ -21,6 +22,13 @@ def tiers_of(depths: Mapping[int, int]) -> list[Tier]:
     return tiers
 
 
+class Deployed(Section):
+    """The speculation that `launch` had, with which the recommendation is compared."""
+
+    draft: DrafterName | FreeKeys
+    depth: Depth | None = None
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """The default stands for no server in particular, which takes any schedule."""
@@ -35,6 +43,7 @@ class Capabilities:
     needs_zero_tier: bool = False  # it was started with a tier of 0, so a tier with no cost did not run
     has_relative_paths: bool = False
     mtp_modules: int | None = 1  # of the target; None if its config.json did not tell
+    deployed: Deployed | None = None  # how the user's own command ran this drafter, if it did
 
     def graph_size(self, width: int) -> int:
         sizes = self.graph_sizes or (self.flavor.graph_sizes(self.command) if self.flavor else [])

@@ -172,6 +172,11 @@ class CellKind(Kind[S]):
         return []
 
     @property
+    def remarks(self) -> list[str]:
+        """What a dry run says of how it will be measured."""
+        return []
+
+    @property
     def has_zero_tier(self) -> bool:
         """Whether it is also started with a schedule's tier of 0, which keeps the drafter loaded."""
         return False

@@ -26,7 +26,7 @@ class Variant(NamedTuple):
         return f"{self.drafter}, context {self.context}" if self.context else self.drafter
 
 
-def _label(draft: str | dict[str, Any] | None) -> str:
+def label_of(draft: str | dict[str, Any] | None) -> str:
     names = (
         [str(draft[key]) for key in NAMING_KEYS if key in draft] if isinstance(draft, dict) else [draft or ""]
     )
@@ -40,7 +40,7 @@ def variants_of(subject: BaseSubject) -> list[tuple[Any, Variant | None]]:
     if not any(isinstance(each, list) for each in given):
         return [(subject, None)]
     drafts, contexts = (each if isinstance(each, list) else [each] for each in given)
-    plain = [_label(draft) for draft in drafts]
+    plain = [label_of(draft) for draft in drafts]
     labels = [
         f"{label}-{digest(draft)[:4]}" if [each.lower() for each in plain].count(label.lower()) > 1 else label
         for label, draft in zip(plain, drafts, strict=True)

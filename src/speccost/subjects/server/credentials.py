@@ -9,7 +9,7 @@ VARIABLE = r"[A-Za-z0-9_]*(?:TOKEN|_KEY|APIKEY|SECRET|PASSWORD)"
 HIDDEN = "[secret]"
 # The first group names the secret, and the rest of the match is its value.
 PATTERNS = (
-    re.compile(rf"(?<![^\s'\"=])({FLAG}[= ]|{VARIABLE}=)(?![\"']?\$)\S+"),
+    re.compile(rf"(?<![^\s'\"=])({FLAG}[= ]|(?:-e)?{VARIABLE}=)(?![\"']?\$)\S+"),
     re.compile(rf"(?i)([\"'][\w-]*(?:{NAMES})[\"']\s*:\s*[\"'])[^\"'$]+"),  # inside JSON
     re.compile(r"(://)[^/\s:@]+:[^/\s@]+(?=@)"),
     re.compile(r"\b(hf_)[A-Za-z0-9]{30,}"),

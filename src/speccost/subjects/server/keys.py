@@ -5,14 +5,20 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from speccost.config.command import words
 from speccost.config.numbers import several
 from speccost.config.sampling import Sampling
 from speccost.config.section import MOST_CONTEXT, Contexts, Depth, ServerDrafters, Text, Verbatim, Whole, also
+from speccost.config.settings import Settings
+from speccost.core.errors import Refusal
+from speccost.subjects.capabilities import Deployed
 from speccost.subjects.kind import LiveSubject
 from speccost.subjects.server.credentials import first_secret
+from speccost.subjects.server.line import read_line
+from speccost.subjects.server.parallel import gpus_of, refuse_several_engines
+from speccost.subjects.server.speculation import speculation_in
 
 # No user, password or query: an API key in the address would be recorded.
 URL = r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?"
@@ -27,6 +33,7 @@ class ServerSubject(LiveSubject):
     depth: Depth | None = None
     launch: Annotated[list[Verbatim], Field(min_length=1), BeforeValidator(words)] | None = None
     draft: ServerDrafters | None = None
+    deployed: Deployed | None = None
     context: Contexts | None = None
     sampling: Sampling | None = None
     output_tokens: Whole = Field(4096, ge=16, le=MOST_CONTEXT)
@@ -56,7 +63,8 @@ class ServerSubject(LiveSubject):
         if secret := first_secret([*(self.launch or []), *settings]):
             raise ValueError(
                 f"{secret} would be written to the results. The server inherits the environment, so export it "
-                f"there or name a file, and put the key for requests in ${self.api_key_env}"
+                "there or name a file. Give a container only the name, as in `-e HF_TOKEN`. "
+                f"Put the key for requests in ${self.api_key_env}"
             )
         if self.url:
             if not re.fullmatch(URL, self.url):
@@ -64,6 +72,35 @@ class ServerSubject(LiveSubject):
             if self.gpus and not (self.is_local and isinstance(self.gpus, list)):
                 raise ValueError("`gpus` with `url` needs a list of indices, and this machine's loopback")
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_pasted(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Moves the speculation in `launch` to `draft`, so that a cell is the same however it was asked for."""
+        subject = validate(given)
+        if not subject.launch:
+            return subject
+        try:
+            line = read_line(subject.launch, subject.flavor)
+            refuse_several_engines(line)
+            gpus_of(line, subject.gpus)
+            found = None if subject.deployed else speculation_in(line)
+        except Refusal as error:
+            raise ValueError(str(error)) from None
+        if not found:
+            return subject
+        others = (
+            subject.draft if isinstance(subject.draft, list) else [subject.draft] if subject.draft else []
+        )
+        moved = {"launch": found.launch, "draft": [found.draft, *others]}
+        deployed = {"draft": found.draft, "depth": found.depth}
+        return validate(
+            subject.model_dump(mode="json", exclude_defaults=True) | moved | {"deployed": deployed}
+        )
+
+    def grid(self, settings: Settings) -> tuple[list[int], list[int]]:
+        widths, depths = super().grid(settings)
+        return widths, sorted({*depths, (self.deployed and self.deployed.depth) or 0})
 
     @property
     def is_local(self) -> bool:

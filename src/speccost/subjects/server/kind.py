@@ -1,7 +1,6 @@
 """A server as a subject: launched at each depth, or already running at one."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from speccost.config.sampling import SERVER_DEFAULT
 from speccost.core.errors import REFUSED_DEPTH, Infeasible, Refusal
-from speccost.core.files import digest, fingerprint
+from speccost.core.files import digest
 from speccost.core.record import ZERO_TIER, Key, Samples, Visit
 from speccost.devices.device import Lease
 from speccost.devices.discovery import gpus_wanted
@@ -28,14 +27,19 @@ from speccost.subjects.local import check_machine, lease_alone
 from speccost.subjects.server.answers import LEAST_PROMPTS, Effort, count_acceptance, fitter_of
 from speccost.subjects.server.batch import WrongDepth
 from speccost.subjects.server.confirm import Trier
+from speccost.subjects.server.container import launcher_of
 from speccost.subjects.server.cost import CostWindow
 from speccost.subjects.server.flavor import Flavor, Keys
 from speccost.subjects.server.keys import ServerSubject
 from speccost.subjects.server.lag import streaming_lag
 from speccost.subjects.server.launch import Exited
+from speccost.subjects.server.line import Line, read_line
 from speccost.subjects.server.llamacpp import LlamaCpp
 from speccost.subjects.server.metrale import Metrale
+from speccost.subjects.server.named_files import any_is_relative, model_fingerprint, names_in
+from speccost.subjects.server.parallel import describe_gpus, gpus_of, own_count
 from speccost.subjects.server.prefill import time_prefills
+from speccost.subjects.server.script import read_script
 from speccost.subjects.server.session import Server, serving
 from speccost.subjects.server.sglang import Sglang
 from speccost.subjects.server.vllm import Vllm
@@ -63,23 +67,10 @@ COUNTS = pa.schema(
         "accepted": pa.list_(pa.float64()),
     }
 )
-MODEL_FILES = (".json", ".safetensors", ".gguf", ".bin", ".pt", ".jinja", ".model")
 ONE_START = (
     "Each depth was measured in one start of the server, apart from k=0, so the intervals leave out how much "
     "starts differ. With `launch` they include it."
 )
-
-
-def _model_fingerprint(path: Path) -> str | None:
-    """Returns None for a word that names no model."""
-    try:
-        if (path / "config.json").is_file() or (path / "params.json").is_file():
-            return digest(
-                {file.name: fingerprint(file) for file in path.iterdir() if file.suffix in MODEL_FILES}
-            )
-    except OSError:  # such as a word too long to be a path
-        return None
-    return fingerprint(path) if path.suffix in (".gguf", ".yaml", ".yml", ".jinja") else None
 
 
 def _refuse(why: Infeasible, *_: int) -> NoReturn:
@@ -88,7 +79,9 @@ def _refuse(why: Infeasible, *_: int) -> NoReturn:
 
 class ServerKind(TrafficKind[ServerSubject]):
     free_keys = (
-        CellKind.free_keys | TRAFFIC_KEYS | {"depth", "api_key_env", "acceptance_steps", "acceptance_prompts"}
+        CellKind.free_keys
+        | TRAFFIC_KEYS
+        | {"depth", "deployed", "api_key_env", "acceptance_steps", "acceptance_prompts"}
     )
     one_depth_a_start = True
     default_seconds = 10
@@ -136,7 +129,15 @@ class ServerKind(TrafficKind[ServerSubject]):
 
     @property
     def takes_any_device(self) -> bool:
-        return bool(self.subject.launch) and self.subject.gpus is None
+        return bool(self.subject.launch) and gpus_of(self._line, self.subject.gpus) is None
+
+    @cached_property
+    def _line(self) -> Line:
+        return read_line(self.subject.launch or [], self.subject.flavor)
+
+    @property
+    def remarks(self) -> list[str]:
+        return describe_gpus(self._line) if self.subject.gpus is None else []
 
     @cached_property
     def _drafter(self) -> Keys:
@@ -149,13 +150,12 @@ class ServerKind(TrafficKind[ServerSubject]):
     @property
     def _cached_mtp_modules(self) -> int:
         """This stands in for the fact that older cells lack."""
-        return (
-            ModelPair("mtp", self.flavor.target(self.subject.launch or []), download=False).mtp_modules or 1
-        )
+        return ModelPair("mtp", self.flavor.target(self._line.as_served), download=False).mtp_modules or 1
 
     def capabilities(self, facts: dict[str, Any]) -> Capabilities:
         keys, server = facts.get("drafter") or self._drafter, self.subject.flavor
         portable = Vllm().drafter_keys(self.draft) if self.draft in ("ngram", "mtp") else {}
+        deployed = self.subject.deployed
         return Capabilities(
             server,
             self.flavor,
@@ -165,22 +165,12 @@ class ServerKind(TrafficKind[ServerSubject]):
             needs_zero_tier=self.has_zero_tier,
             has_relative_paths=bool(facts.get("has_relative_paths")),
             mtp_modules=facts.get("mtp_modules", self._cached_mtp_modules),
+            deployed=deployed if deployed and deployed.draft == self.draft else None,
         )
 
     @property
     def _names(self) -> list[str]:
-        """Every word that could be a path. One may be a shell line, a flag with its value, or a container's mount."""
-        draft = self.draft
-        words = [*(self.subject.launch or []), *(draft.values() if isinstance(draft, dict) else [draft])]
-        return sorted(
-            {
-                name
-                for word in words
-                if isinstance(word, str)
-                for name in (word, *re.split(r"[\s=:]", word))
-                if name
-            }
-        )
+        return names_in(self.subject.launch or [], self.draft)
 
     @property
     def _sampling_mark(self) -> str:
@@ -188,8 +178,12 @@ class ServerKind(TrafficKind[ServerSubject]):
         return super()._sampling_mark + (", with the model's defaults" if is_filled_in else "")
 
     def inputs(self) -> dict[str, str | None]:
-        models = {name: _model_fingerprint(Path(name)) for name in self._names}
-        return {f"file {name}": found for name, found in models.items()} | super().inputs()
+        models = {f"file {name}": model_fingerprint(Path(name)) for name in self._names}
+        if (file := self._line.file) and str(file) not in self._names:  # it is under a container's mount
+            models[f"file {file}"] = model_fingerprint(file)
+        return (
+            models | ({"gpus": own_count(self._line)} if self.subject.gpus is None else {}) | super().inputs()
+        )
 
     def times_prefill(self, width: int, depth: int) -> bool:
         """Prefill is timed at every depth, since a drafter may refuse the shallowest."""
@@ -203,13 +197,15 @@ class ServerKind(TrafficKind[ServerSubject]):
             return None
         if self.takes_any_device:
             return gpus_wanted("auto")
-        return self.subject.gpus or 0
+        need = gpus_of(self._line, self.subject.gpus) or 0
+        # The line's indices are of the whole machine, and say nothing of a share of it.
+        is_foreign = need != self.subject.gpus and "CUDA_VISIBLE_DEVICES" in os.environ
+        return len(need) if is_foreign and not isinstance(need, int) else need
 
     def check_inputs(self, depth: int) -> None:
         subject, flavor, _ = self.subject, self.flavor, self.traffic
         flavor.check_drafter(flavor.drafter_keys(self.draft))
-        if taken := [word for word in subject.launch or [] if word.startswith(flavor.reserved)]:
-            raise Refusal(f"leave {taken[0]} out of launch: speccost adds the speculation and address flags")
+        self._line.check(flavor.reserved)
         if subject.launch and depth and flavor.needs_draft and not subject.draft:
             raise Refusal("depths above 0 need a draft")
 
@@ -226,8 +222,8 @@ class ServerKind(TrafficKind[ServerSubject]):
             check_machine(self.settings, self.gpus() or 0)
         keys = flavor.drafter_keys(self.draft, download=True)
         flavor.check_drafter(keys)
-        is_relative = any(not name.startswith("/") and os.path.lexists(name) for name in self._names)
-        facts, target = {"drafter": keys, "has_relative_paths": is_relative}, flavor.target(subject.launch)
+        facts: dict[str, Any] = {"drafter": keys, "has_relative_paths": any_is_relative(self._names)}
+        target = flavor.target(self._line.as_served)
         if depth and isinstance(self.draft, str):
             flavor.check_models(ModelPair(self.draft, target))
         if self.draft == "mtp" or str(keys.get("method")).endswith("mtp"):
@@ -266,20 +262,19 @@ class ServerKind(TrafficKind[ServerSubject]):
         self, depth: int, lease: Lease, log: Path, is_again: bool = False
     ) -> Iterator[Server | Infeasible]:
         """Starts the server at this depth, and gives it or why it will not run there."""
-        launch = self.subject.launch or []
+        launch, file = self.subject.launch or [], log.with_suffix(".json").absolute()
         with ExitStack() as held:
             # A tier of 0 needs a depth beside it: the deepest that the server takes.
             for tried in self.depths[:0:-1] if depth == ZERO_TIER else [depth]:
                 if depth == ZERO_TIER:
-                    flags = self.flavor.zero_tier_flags(tried, self._drafter, log.with_suffix(".json"))
+                    flags = self.flavor.zero_tier_flags(tried, self._drafter, file)
                 else:
                     flags = self.flavor.flags(depth, self._drafter) if launch else []
-                before = self.flavor.environment(self._drafter) if flags else []
+                words = self._line.launcher.setting(self.flavor.environment(self._drafter) if flags else [])
+                words = launcher_of(words).showing(str(file)) if str(file) in flags else words
                 server: Server | Infeasible
                 try:
-                    server = held.enter_context(
-                        self._serve([*before, *launch, *flags], lease, log, is_again=is_again)
-                    )
+                    server = held.enter_context(self._serve([*words, *flags], lease, log, is_again=is_again))
                     break
                 except Exited as error:
                     if not (depth and (error.cause or depth == ZERO_TIER)):
@@ -397,7 +392,7 @@ class ServerKind(TrafficKind[ServerSubject]):
             )
         runs, depths = {"plain": (launch, dict.fromkeys(asked.depths, 0))}, asked.depths
         if deepest := max(depths.values(), default=0):
-            runs["plan"] = ["sh", str(asked.exports / "serve.sh")], depths
+            runs["plan"] = read_script(asked.exports / "serve.sh", self.flavor.export_name), depths
             if rival := self.flavor.adaptive_flags(deepest, self._drafter):
                 runs["adaptive"] = [*launch, *rival], dict.fromkeys(depths, deepest)
         trier = Trier(self, asked, self.subject.acceptance_steps)

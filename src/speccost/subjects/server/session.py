@@ -12,10 +12,12 @@ from speccost.core.errors import Refusal
 from speccost.devices.device import Device, Lease
 from speccost.devices.gpu import use_gpus
 from speccost.subjects.local import metered, use
+from speccost.subjects.server.arguments import words_of
 from speccost.subjects.server.client import Client
 from speccost.subjects.server.flavor import Flavor, ServerInfo
 from speccost.subjects.server.keys import ServerSubject
 from speccost.subjects.server.launch import launched
+from speccost.subjects.server.line import read_line
 from speccost.subjects.server.workload import Workload
 from speccost.traffic.prompts import Prompt
 
@@ -64,10 +66,11 @@ def serving(
 ) -> Iterator[Server]:
     """Launch the server or connect to it, and yield it once it answers."""
     key_variable, timeout_s = subject.api_key_env, settings.measure.timeout_seconds
+    line = read_line(command, subject.flavor)
     with ExitStack() as held:
         if subject.launch:
             device = use(settings, lease)
-            client = held.enter_context(launched(command, flavor, key_variable, log, lease, settings))
+            client = held.enter_context(launched(line, flavor, key_variable, log, lease, settings))
         else:
             client = Client(str(subject.url), key_variable, timeout_s, settings.keep_text)
             device = metered(settings, _at_url(client, flavor, lease))
@@ -77,7 +80,9 @@ def serving(
         except (LookupError, TypeError, AttributeError):
             raise Refusal(f"the server at {client.url} does not answer like {subject.flavor}") from None
         device.setup |= {"server": subject.flavor, **described.setup}
-        device.run |= {"max_width": described.slots or flavor.max_width(command)} | described.limits
+        device.run |= {
+            "max_width": described.slots or flavor.max_width(words_of(line.arguments))
+        } | described.limits
         model = described.setup["model"]
         workload = Workload(client, flavor, model, prompts, context, sampling, settings.seed)
         server = Server(device, described, workload, subject.output_tokens)
