@@ -133,6 +133,12 @@ def test_speculation_becomes_the_drafter_and_only_a_fixed_chain_has_a_depth(laun
     assert shlex.join(kind.subject.launch) in (f"{VLLM} --seed 1", f"{SGLANG} --seed 1")
 
 
+def test_a_short_flags_json_is_no_shell_script():
+    (kind,) = kinds(f"""{VLLM} -cc '{{"mode": 3}}'""")
+    kind.check_inputs(0)
+    assert kind.subject.launch[-2:] == ["-cc", '{"mode": 3}']
+
+
 def test_the_lines_drafter_joins_the_others_and_its_cells_are_those_of_draft():
     both = kinds(f"{VLLM} {MTP_3}", draft=["ngram", "mtp"])
     assert [(kind.draft, kind.depths) for kind in both] == [("mtp", [0, 1, 3]), ("ngram", [0, 1, 3])]

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -99,8 +98,8 @@ class Line:
                 raise Refusal(
                     f"leave {each.name} out of launch: speccost sets it. Name the drafter in `draft`"
                 )
-        for flag, script in pairwise(words):
-            if re.fullmatch("-[a-z]*c", flag) and " " in script and "$" not in script:
+        for shell, flag, script in zip(words, words[1:], words[2:], strict=False):
+            if re.fullmatch(r"(.*/)?(ba|da|z)?sh -[a-z]*c", f"{shell} {flag}") and "$" not in script:
                 raise Refusal(
                     'the script in `launch` must end with "$@", to pass on the flags that speccost adds'
                 )
