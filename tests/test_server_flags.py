@@ -2,13 +2,14 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
 import pytest
 from support import configs
 from support.project import ROOT
-from support.servers import INSTALLED, needs
+from support.servers import INSTALLED, STAND_IN, launching, needs
 from support.stored import SERVER, Truth
 from test_exports import SUBJECT, export
 
@@ -17,6 +18,7 @@ from speccost.models.heads import ModelPair
 from speccost.subjects.capabilities import tiers_of
 from speccost.subjects.config import parse_config
 from speccost.subjects.server.kind import FLAVORS
+from speccost.subjects.server.sglang import Sglang
 from speccost.subjects.server.vllm import follows_tiers
 
 
@@ -156,6 +158,25 @@ def test_a_block_drafter_may_still_be_switched_off_by_width(decide):
     assert "[[1, 1, 2], [2, 5, 0]]" in export(decide, {1: 2, 4: 0}, subject=dflash).export("vllm.json")
     stepped = export(decide, {1: 2, 4: 1}, subject=dflash)
     assert stepped.export("vllm.json") is None and "in every tier" in stepped.export("README.md")
+
+
+def test_an_sglang_that_cannot_see_its_key_file_still_starts(here, monkeypatch, capsys):
+    (here / "script").write_text(
+        'case "$*" in *--config*) echo "ValueError: Config file not found: $2"; exit 1;; esac\n'
+        f'shift; exec {shlex.join(STAND_IN)} vllm "$@"\n'
+    )
+    with launching(["sh", "script"], "sglang", monkeypatch) as client:
+        assert client.json("/v1/models")["data"]
+    assert "other users can send it requests" in capsys.readouterr().out
+
+
+def test_an_sglang_that_is_too_old_is_named():
+    class Old:
+        def json(self, path):
+            return {"data": [{"id": "m"}], "version": "0.5.23.post1", "speculative_algorithm": "EAGLE"}
+
+    with pytest.raises(Refusal, match=r"this is SGLang 0\.5\.23\.post1.*Install 1\.0\.1"):
+        Sglang().describe(Old())
 
 
 @needs("vllm")

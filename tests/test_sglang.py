@@ -1,11 +1,31 @@
 """Real SGLang on the CPU, with a tiny random model."""
 
 import os
+from pathlib import Path
 
+import psutil
 import pytest
-from support.servers import SGLANG, needs, subject_of
+from support.servers import SGLANG, launching, needs, subject_of
+
+from speccost.core.errors import Refusal
+from speccost.subjects.server.client import Client
+from speccost.subjects.server.sglang import Sglang
 
 pytestmark = [needs("sglang"), pytest.mark.slow]
+
+
+def test_only_its_user_may_ask(here, monkeypatch):
+    (here / "own.yaml").write_text("served-model-name: mine\n")
+    with launching([SGLANG, "--config", "own.yaml"], "sglang", monkeypatch) as client:
+        with pytest.raises(Refusal, match="401"):
+            Client(client.url, "NO_SUCH_VARIABLE", 60).json("/v1/models")
+        assert Sglang().describe(client).setup["model"] == "mine"
+        assert Sglang().default_sampling(client, "mine") == {"temperature": 1}
+        words = [word for each in psutil.Process().children(recursive=True) for word in each.cmdline()]
+        (file,) = {Path(word) for word in words if word.endswith(".yaml")}
+        assert file.stat().st_mode & 0o077 == 0
+        assert os.environ[Sglang.key_variable] not in " ".join(words) + (here / "server.log").read_text()
+    assert not file.exists()
 
 
 def test_one_rank_with_ngram(project):

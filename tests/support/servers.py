@@ -10,6 +10,10 @@ import polars as pl
 import pytest
 
 from speccost.core.children import start_kept
+from speccost.devices.device import Lease
+from speccost.subjects.config import parse_config
+from speccost.subjects.server.launch import launched
+from speccost.subjects.server.line import read_line
 from support.project import QUICK, ROOT, wait_for
 
 STAND_IN = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
@@ -29,6 +33,14 @@ def subject_of(project, flavor, launch, measure=(), **keys):
         "measure": QUICK | {"min_steps": 40, "timeout_seconds": 400} | dict(measure),
     }
     return subject
+
+
+def launching(command, flavor, monkeypatch):
+    """Launches it as a measurement does, from this process and with a key of speccost's own choice."""
+    (kind,) = parse_config({"subjects": [{"name": "s", "flavor": flavor, "launch": command}]}).kinds()
+    monkeypatch.setenv(kind.flavor.key_variable, "")
+    line, log = read_line(command, flavor), Path("server.log")
+    return launched(line, kind.flavor, "NO_SUCH_VARIABLE", log, Lease(), kind.settings)
 
 
 def simulated_steps(log):

@@ -72,6 +72,7 @@ class Flavor(ABC):
     metrics_flag: ClassVar[str]  # how to turn /metrics on
     export_name: ClassVar[str | None]
     key_variable: ClassVar[str | None] = None  # from which the server takes an API key
+    takes_key_in_file = False  # it does not read that variable, which then only holds the key for speccost
     cost_path: ClassVar[str] = CHAT
     position_counter: ClassVar[str | None] = None  # of accepted drafts, with a `position` from 0
     costs_lack_defaults = False  # `cost_path` ignores the sampling defaults that a chat gets

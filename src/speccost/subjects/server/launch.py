@@ -7,7 +7,8 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ from speccost.devices.device import Lease
 from speccost.devices.discovery import bus_index
 from speccost.subjects.server.client import Client, Unreachable
 from speccost.subjects.server.flavor import LOOPBACK, Flavor
+from speccost.subjects.server.key_file import OPEN, UNREAD, with_key_file
 from speccost.subjects.server.launcher import Command, Leased
 from speccost.subjects.server.line import Line
 from speccost.traffic.prompts import WITHHELD
@@ -70,11 +72,34 @@ def _outside_process(command: Command) -> psutil.Process:
 def launched(
     line: Line, flavor: Flavor, key_variable: str, log: Path, lease: Lease, settings: Settings
 ) -> Iterator[Client]:
-    port, timeout_s = _free_port(), settings.measure.timeout_seconds
     if flavor.key_variable and not os.environ.get(key_variable):
         # Loopback is open to every user of the machine. A process's environment is not.
         key_variable = flavor.key_variable
         os.environ[key_variable] = os.environ.get(key_variable) or secrets.token_hex(16)
+    start = partial(
+        _started, flavor=flavor, key_variable=key_variable, log=log, lease=lease, settings=settings
+    )
+    with ExitStack() as held:
+        keyed = (
+            with_key_file(line, os.environ[key_variable].strip())
+            if flavor.takes_key_in_file
+            else nullcontext(line)
+        )
+        try:
+            client = held.enter_context(start(held.enter_context(keyed)))
+        except Exited as error:
+            if not (flavor.takes_key_in_file and UNREAD.search(str(error))):
+                raise
+            print(OPEN, flush=True)
+            client = held.enter_context(start(line))
+        yield client
+
+
+@contextmanager
+def _started(
+    line: Line, flavor: Flavor, key_variable: str, log: Path, lease: Lease, settings: Settings
+) -> Iterator[Client]:
+    port, timeout_s = _free_port(), settings.measure.timeout_seconds
     log.parent.mkdir(parents=True, exist_ok=True)
     earlier = log.stat().st_size if log.exists() else 0
     command = measuring_command(line, flavor, port, lease)

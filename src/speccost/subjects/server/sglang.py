@@ -48,6 +48,8 @@ class Sglang(Flavor):
     width_flag = "--max-running-requests (48 by default under speculation), or the KV cache"
     export_name = "sglang.json"
     metrics_flag = "with --enable-metrics"
+    key_variable = "SPECCOST_SGLANG_KEY"
+    takes_key_in_file = True
     cost_path = COMPLETIONS
     costs_lack_defaults = True
     no_top_k = -1
