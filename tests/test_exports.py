@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from functools import partial
 from itertools import pairwise
 from random import Random
 
@@ -60,11 +61,12 @@ def vllm_depth(text, n):
     return min([k for first, _, k in ranges if first <= n][-1], most)
 
 
-def sglang_depth(text, n):
+def sglang_depth(text, n, sizes=()):
+    """It rounds a width up only to the sizes that it was started with."""
     slots = sorted(
         (int(key), slot["candidate_steps"]) for key, slot in json.loads(text).items() if key.isdigit()
     )
-    rounded = min(size for size in CAPTURED if size >= n)
+    rounded = min((size for size in sizes if size >= n), default=n)
     (depth,) = [slots[0][1], *(steps for key, steps in slots if key <= rounded)][-1]
     return depth
 
@@ -93,7 +95,7 @@ def test_a_schedule_gives_the_planned_depth_or_is_not_written(decide, seed):
         "sglang.json": len(shared) == len(sharing),
         "trtllm.yaml": depths[widths[0]] == max(depths.values()),
     }
-    for name, read in READERS.items():
+    for name, read in (READERS | {"sglang.json": partial(sglang_depth, sizes=CAPTURED)}).items():
         text, advice = found.export(name), found.export("README.md").partition(f"## {name}")[2].split("##")[0]
         if not any(depths.values()):
             assert text is None and "No speculation is recommended" in advice
