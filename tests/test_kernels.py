@@ -1,12 +1,16 @@
 """The CUDA kernels: they compile, they agree with the CPU's ops, and a wrong one is caught."""
 
+import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 from support.cuda_shim import ORDERS, ShimOps, kernel_names
+from support.project import ROOT
 
 from speccost.core.errors import Refusal
 from speccost.devices.discovery import visible_gpus
@@ -52,19 +56,15 @@ def largest_blocks():
     ],
 )
 def test_every_kernel_compiles_without_spills_and_fits_a_block(architecture, dtype, head_dim):
-    from cuda.bindings import nvrtc
-
     source = cuda_ops.source(dtype, head_dim)
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
-    as_cupy = [f"-arch={architecture}".encode(), b"-std=c++17", b"-ftz=true"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(as_cupy) + 1, [*as_cupy, b"--ptxas-options=-v"])
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == 0, log.decode()
-    reports = dict(each.split("'", 1) for each in log.decode().split("Compiling entry function '")[1:])
+    as_cupy = [f"-arch={architecture}", "-std=c++17", "-ftz=true"]
+    command = [sys.executable, "-P", ROOT / "tests/support/nvrtc.py", *as_cupy, "--ptxas-options=-v"]
+    status, log, ptx = json.loads(subprocess.check_output(command, input=source.encode()))
+    assert status == 0, log
+    reports = dict(each.split("'", 1) for each in log.split("Compiling entry function '")[1:])
     threads = largest_blocks()
     assert reports.keys() == threads.keys() and len(kernel_names(source)) == len(reports)
-    bounds = dict(re.findall(r"\.entry (\w+)\([^)]*\)\s*\.maxntid (\d+)", ptx_of(nvrtc, program)))
+    bounds = dict(re.findall(r"\.entry (\w+)\([^)]*\)\s*\.maxntid (\d+)", ptx))
     assert len(bounds) == source.count("__launch_bounds__")
     for name, report in reports.items():
         assert " 0 bytes stack frame, 0 bytes spill stores" in report, name
@@ -73,12 +73,6 @@ def test_every_kernel_compiles_without_spills_and_fits_a_block(architecture, dty
         assert registers * -(-threads[name] // 128) * 128 <= REGISTERS, name
         assert threads[name] <= int(bounds.get(name, 1024)), name
         assert sum(map(int, re.findall(r"(\d+) bytes smem", report))) <= SHARED_BYTES, name
-
-
-def ptx_of(nvrtc, program):
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    return ptx.decode()
 
 
 @pytest.mark.shim
