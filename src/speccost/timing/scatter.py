@@ -86,6 +86,7 @@ class Scatter:
         )
         own = t_quantile(freedom if stands_out else freedom + POOL_WEIGHT) * math.sqrt(squares / freedom)
         inner = math.sqrt(fmean((each.inner_margin or 0) ** 2 for each in samples))
-        # Some cells follow the processes less than others. Their own visits bound that part, further ones at half.
-        bound = t_quantile((min(self._least, count) + count) / 2 - 1) * math.sqrt(squares / freedom)
-        return max(math.hypot(min(self._shared, bound), self._rest), own, inner) * math.sqrt(2 / count)
+        shared = self._shared
+        if count > self._least:  # its further visits show how far it follows the processes, and count half
+            shared = min(shared, t_quantile((self._least + count) / 2 - 1) * math.sqrt(squares / freedom))
+        return max(math.hypot(shared, self._rest), own, inner) * math.sqrt(2 / count)
